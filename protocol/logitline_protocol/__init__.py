@@ -1,0 +1,1 @@
+"""The lines that routers and engines exchange, and the transports that carry them."""

@@ -1,0 +1,216 @@
+"""One struct for each line of the protocol. docs/protocol.md gives their text."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+VERSION = 1
+
+Mode = Literal["raw", "scaled", "processed"]
+LogprobSupport = Literal["all", "first", "none"]
+GrammarKind = Literal["json_schema", "regex", "choice"]
+Reason = Literal["length", "stop", "cancel"]
+Feature = Literal["exact", "prompt", "ids", "beams", "grammar", "flush", "load"]
+ErrorCode = Literal["invalid", "grammar", "processor", "numeric", "draining", "version", "internal"]
+
+# These say nothing against the request itself, so another replica may be tried.
+RETRYABLE: frozenset[ErrorCode] = frozenset({"draining", "version", "internal"})
+
+
+class Params(Struct, frozen=True, kw_only=True):
+    """The keys of BGEN. Together with the ids they decide every bit of the reply."""
+
+    seed: int = 0
+    choice: int = 0  # which of a request's n samples this is
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0  # 0 is off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    bias: tuple[tuple[int, float], ...] = ()
+    allowed: tuple[int, ...] = ()  # empty allows every id
+    min_tokens: int = 0  # stop_ids are masked until the output is this long
+    stop_ids: tuple[int, ...] = ()  # the router adds the end-of-sequence ids; an engine adds none
+
+    logprobs: int | None = None  # LP lines, with this many alternatives
+    mode: Mode = "raw"
+    ids: tuple[int, ...] = ()  # named ids, reported on every LP and PLP line in this order
+    prompt_logprobs: int | None = None  # PLP lines, with this many alternatives
+    prompt_mode: Literal["raw", "scaled"] = "raw"
+    prompt_start: int = 1  # the first position with a PLP line; position 0 has no logprob
+
+    processor: str = ""
+    processor_params: str = ""  # a JSON object
+    grammar_kind: GrammarKind | None = None
+    grammar: str = ""  # a JSON schema, a regular expression or a JSON list of texts
+
+    beams: int = 0  # the width of a beam search; 0 samples
+    length_penalty: float = 1.0
+    beam_stops: tuple[str, ...] = ()  # texts that finish a beam, which only the search can act on
+
+    resume: int = 0  # the last so many ids are output that was already delivered
+    salt: str = ""  # requests share cached pages only under an equal salt
+    fingerprint: str = ""  # if given, an engine with another one answers ERR version
+
+
+# Router to engine
+
+
+class Hello(Struct):
+    version: int = VERSION
+
+
+class Begin(Struct):
+    """BGEN. `max_new` counts the whole output, resumed ids included; 0 only scores."""
+
+    slot: int
+    max_new: int
+    ids: list[int]
+    params: Params = Params()
+
+
+class Stop(Struct):
+    slot: int
+
+
+class Ping(Struct):
+    number: int
+
+
+class Flush(Struct):
+    """Forget the cached pages that no running slot uses."""
+
+    number: int
+
+
+class Load(Struct):
+    """Serve other weights of the same shape, once the running slots have ended."""
+
+    number: int
+    model: str
+    weight_version: str
+
+
+# Engine to router
+
+
+class Ready(Struct, frozen=True, kw_only=True):
+    """What an engine can do. It answers HELLO, and comes again when the weights change."""
+
+    version: int = VERSION
+    slots: int  # 0: no batch slots, one request at a time
+    ctx: int  # a slot needs len(prompt) + max(max_new - 1, 0) positions
+    vocab: int
+    logprobs: LogprobSupport
+    max_top: int = 0
+    features: frozenset[Feature] = frozenset()
+    processors: frozenset[str] = frozenset()
+    fingerprint: str = ""
+    model: str = ""
+    weight_version: str = "default"
+
+
+class Token(Struct):
+    """T. `index` counts from the start of the output, so a resumed slot starts at `resume`."""
+
+    slot: int
+    index: int
+    id: int
+
+
+class Scores(Struct):
+    """One position's logprobs: float32 values, -inf for a masked token."""
+
+    logprob: float
+    rank: int
+    top_ids: list[int] = []  # best first, ties by id, masked tokens left out
+    top_logprobs: list[float] = []
+    named_ids: list[int] = []
+    named_logprobs: list[float] = []
+
+
+class Logprob(Struct):
+    """LP. Follows its T."""
+
+    slot: int
+    index: int
+    scores: Scores
+
+
+class PromptLogprob(Struct):
+    """PLP. One for each prompt position from `prompt_start` on, in order, before any T or BEAM."""
+
+    slot: int
+    position: int
+    scores: Scores
+
+
+class Beam(Struct):
+    """BEAM. Opens one result of a beam search, best first; its T and LP lines follow from index 0."""
+
+    slot: int
+    index: int
+    score: float  # cumulative / length ** length_penalty
+    cumulative: float  # the sum of the raw logprobs
+    reason: Reason
+
+
+class Done(Struct):
+    """DONE. With reason `stop`, the last T was one of `stop_ids`."""
+
+    slot: int
+    reason: Reason
+    generated: int = 0  # T lines sent for this slot
+    cached: int = 0  # prompt positions that came from the prefix cache
+    compiled: int = 0  # kernel compilations while the slot was open
+
+
+class Error(Struct):
+    """ERR."""
+
+    slot: int
+    code: ErrorCode
+    text: str
+
+
+class Status(Struct, kw_only=True):
+    """An engine's load and counters."""
+
+    steps: int = 0  # keeps rising while the engine has slots, unless it is stuck
+    running: int = 0
+    waiting: int = 0
+    pages_used: int = 0
+    pages_total: int = 0
+    preemptions: int = 0
+    loading: int = 0  # 1 while a LOAD is reading weights, when no step runs
+
+
+class Pong(Struct):
+    number: int
+    status: Status
+
+
+class Ok(Struct):
+    """Answers FLUSH or LOAD."""
+
+    number: int
+
+
+class Fail(Struct):
+    """Answers FLUSH or LOAD. Nothing has changed."""
+
+    number: int
+    text: str
+
+
+class Bye(Struct):
+    """The engine is closing this connection."""
+
+    text: str = ""
+
+
+Command = Hello | Begin | Stop | Ping | Flush | Load
+SlotLine = Token | Logprob | PromptLogprob | Beam | Done | Error
+Reply = SlotLine | Ready | Pong | Ok | Fail | Bye

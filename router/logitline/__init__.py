@@ -1,0 +1,1 @@
+"""The public face of logitline: command line, HTTP APIs, fleet and the offline Engine."""
