@@ -1,0 +1,125 @@
+"""Every key of the config file. docs/config.md describes them."""
+
+import re
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, field, structs
+
+from logitline.limits import Limits
+from logitline_protocol.lines import Feature, LogprobSupport, Mode
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+Count = Annotated[int, Meta(ge=0)]
+Positive = Annotated[int, Meta(ge=1)]
+Seconds = Annotated[float, Meta(gt=0, le=86_400)]
+Text = Annotated[str, Meta(min_length=1)]
+
+_HOST_AND_PORT = r"(\[[0-9a-fA-F:.]+\]|[\w.-]+):(?P<port>\d{1,5})"
+_WORKER_KEYS = ("threads", "kv_tokens", "step_tokens", "speculation", "device", "gpus", "dtype")
+
+
+class ReplicaGroup(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """One [[replicas]] table: local workers, unless it has a `command`, an `address` or a `dns` name."""
+
+    command: Annotated[tuple[str, ...], Meta(min_length=1)] | None = None
+    address: str | None = None
+    dns: str | None = None
+    count: Annotated[int, Meta(ge=0, le=1024)] | None = None
+
+    # How local workers are started.
+    threads: Positive | None = None
+    kv_tokens: Positive | None = None
+    step_tokens: Positive | None = None
+    speculation: bool | None = None
+    device: Literal["auto", "cpu", "cuda"] | None = None
+    gpus: Annotated[tuple[Count, ...], Meta(min_length=1)] | None = None
+    dtype: Literal["float32", "bfloat16", "float16"] | None = None
+
+    # These narrow what any replica declares. Local workers are also started with the first two.
+    slots: Count | None = None
+    context: Positive | None = None
+    logprobs: LogprobSupport | None = None
+    max_top: Count | None = None
+    features: frozenset[Feature] | None = None
+
+    def __post_init__(self) -> None:
+        sources = self._given("command", "address", "dns")
+        if len(sources) > 1:
+            raise ValueError(f"`{sources[0]}` and `{sources[1]}` need a [[replicas]] table each")
+        if sources and (misplaced := self._given(*_WORKER_KEYS)):
+            raise ValueError(f"`{misplaced[0]}` is for local workers, and cannot go with `{sources[0]}`")
+        if self.count is not None and (counted := self._given("address", "dns", "gpus")):
+            raise ValueError(f"`count` cannot go with `{counted[0]}`, which decides the number of replicas")
+        if self.gpus and self.device == "cpu":
+            raise ValueError('`gpus` cannot go with `device = "cpu"`')
+        if self.gpus and len(set(self.gpus)) < len(self.gpus):
+            raise ValueError("`gpus` lists a GPU twice")
+        if self.address is not None and not (
+            re.fullmatch("ipc://.+", self.address) or _has_port(f"tcp://{_HOST_AND_PORT}", self.address)
+        ):
+            raise ValueError(f"`address` must be tcp://HOST:PORT or ipc://PATH, not {self.address!r}")
+        if self.dns is not None and not _has_port(_HOST_AND_PORT, self.dns):
+            raise ValueError(f"`dns` must be NAME:PORT, not {self.dns!r}")
+
+    def _given(self, *keys: str) -> list[str]:
+        return [key for key in keys if getattr(self, key) is not None]
+
+    @property
+    def is_local(self) -> bool:
+        return not self._given("command", "address", "dns")
+
+    @property
+    def size(self) -> int:
+        """How many processes the router starts for this group."""
+        if self.address or self.dns:
+            return 0
+        if self.gpus:
+            return len(self.gpus)
+        return 1 if self.count is None else self.count
+
+
+class FleetSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The [fleet] table."""
+
+    routing: Literal["prefix", "least_loaded"] = "prefix"
+    max_queued_requests: Count = 4096
+    max_queued_tokens: Count = 8_388_608
+    max_unread_lines: Positive = 65_536
+    lease_seconds: Seconds = 10.0
+    stall_seconds: Seconds = 120.0
+    replica_wait_seconds: Seconds = 120.0
+    drain_seconds: Seconds = 60.0
+    dns_seconds: Seconds = 5.0
+
+
+class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    model: Text = DEFAULT_MODEL
+    served_model_name: Text | None = None
+    host: Text = "127.0.0.1"
+    port: Annotated[int, Meta(ge=0, le=65_535)] = 8000
+    api_key: Text | None = None
+    admin_key: Text | None = None
+    worker_key: Text | None = None
+    logprobs_mode: Mode | None = None  # None leaves each dialect its own default
+    limits: Limits = field(default_factory=Limits)
+    processors: dict[str, Text] = {}
+    fleet: FleetSettings = FleetSettings()
+    replicas: tuple[ReplicaGroup, ...] = (ReplicaGroup(),)
+
+    def __post_init__(self) -> None:
+        if not any(group.size or group.address or group.dns for group in self.replicas):
+            raise ValueError("`replicas` must describe at least one replica")
+        for name in self.processors:
+            if not re.fullmatch(r"[\w.-]+", name, re.ASCII):
+                raise ValueError(f"the processor name {name!r} may have only letters, digits, _, . and -")
+
+    def __repr__(self) -> str:
+        # Tracebacks and debuggers print this, so it leaves the keys out.
+        shown = {name: value for name, value in structs.asdict(self).items() if not name.endswith("_key")}
+        return f"Config({shown})"
+
+
+def _has_port(pattern: str, text: str) -> bool:
+    match = re.fullmatch(pattern, text)
+    return match is not None and 0 < int(match["port"]) < 65_536
