@@ -1,0 +1,118 @@
+"""Whether what an engine declares in READY is enough for a BGEN."""
+
+from msgspec import Struct
+
+from logitline_protocol.lines import Begin, Feature, Params, Ready
+
+# In characters. It keeps a BGEN within the size of a line, however its texts are encoded.
+MAX_TEXT = 2**19
+
+
+class Unmet(Struct, frozen=True):
+    key: str  # the BGEN key concerned, or "prompt" or "max_new" for the fields without one
+    text: str
+
+
+def unmet(ready: Ready, begin: Begin) -> Unmet | None:
+    """Why this engine cannot serve the request, or None if it can."""
+    return (
+        _context(ready, begin)
+        or _logprobs(ready, begin)
+        or _features(ready, begin.params)
+        or _vocabulary(ready, begin)
+        or _text_sizes(begin.params)
+    )
+
+
+def _context(ready: Ready, begin: Begin) -> Unmet | None:
+    prompt = len(begin.ids) - begin.params.resume
+    if prompt + max(begin.max_new - 1, 0) <= ready.ctx:
+        return None
+    limit = f"This model's maximum context length is {ready.ctx} tokens, but the prompt has {prompt}"
+    if prompt > ready.ctx:
+        return Unmet("prompt", f"{limit}. Shorten the prompt.")
+    room = ready.ctx - prompt + 1
+    return Unmet("max_new", f"{limit} and {begin.max_new} more were asked for. Ask for at most {room}.")
+
+
+def _logprobs(ready: Ready, begin: Begin) -> Unmet | None:
+    params = begin.params
+    for key, top in (("logprobs", params.logprobs), ("prompt_logprobs", params.prompt_logprobs)):
+        if top is None:
+            continue
+        if ready.logprobs == "none":
+            return Unmet(
+                key,
+                "Logprobs were asked for, but the replica declares logprobs=none. "
+                "Leave them out, or add a replica with logprobs=all.",
+            )
+        if top > ready.max_top:
+            return Unmet(
+                key,
+                f"{top} top logprobs were asked for, but the replica declares max_top={ready.max_top}. "
+                f"Ask for at most {ready.max_top}.",
+            )
+    if params.logprobs is not None and ready.logprobs == "first" and begin.max_new - params.resume > 1:
+        return Unmet(
+            "logprobs",
+            f"Logprobs were asked for on a reply of up to {begin.max_new} tokens, but the replica declares "
+            f"logprobs=first with slots={ready.slots}: only the first token has them. "
+            "Ask for one token (max_tokens=1), leave logprobs out, or add a replica with logprobs=all.",
+        )
+    return None
+
+
+def _features(ready: Ready, params: Params) -> Unmet | None:
+    needs: tuple[tuple[object, str, Feature, str], ...] = (
+        (params.prompt_logprobs is not None, "prompt_logprobs", "prompt", "Prompt logprobs need"),
+        (params.ids, "ids", "ids", "Logprobs of named ids need"),
+        (params.beams, "beams", "beams", "Beam search needs"),
+        (params.grammar_kind, "grammar", "grammar", "Structured output needs"),
+        (params.resume, "resume", "exact", "Resuming a reply needs"),
+    )
+    for used, key, feature, subject in needs:
+        if used and feature not in ready.features:
+            return Unmet(
+                key,
+                f"{subject} the feature '{feature}', which the replica does not declare. "
+                "Leave that out, or add a replica that has it.",
+            )
+    if params.processor and params.processor not in ready.processors:
+        return Unmet(
+            "processor",
+            f"No logit processor is registered as {params.processor[:80]!r} "
+            f"(registered: {', '.join(sorted(ready.processors)) or 'none'}). "
+            "Register it when the server starts.",
+        )
+    return None
+
+
+def _vocabulary(ready: Ready, begin: Begin) -> Unmet | None:
+    params = begin.params
+    for key, ids in (
+        ("prompt", begin.ids),
+        ("stop_ids", params.stop_ids),
+        ("allowed", params.allowed),
+        ("ids", params.ids),
+        ("bias", [token for token, _ in params.bias]),
+    ):
+        if ids and (max(ids) >= ready.vocab or min(ids) < 0):
+            return Unmet(key, f"A token id is outside the vocabulary. Use ids from 0 to {ready.vocab - 1}.")
+    return None
+
+
+def texts_of(params: Params) -> tuple[tuple[str, str], ...]:
+    """The free text in a BGEN, by key."""
+    return (
+        ("grammar", params.grammar),
+        ("processor_params", params.processor_params),
+        ("salt", params.salt),
+        ("beam_stops", ",".join(params.beam_stops)),
+    )
+
+
+def _text_sizes(params: Params) -> Unmet | None:
+    for key, text in texts_of(params):
+        if len(text) > MAX_TEXT:
+            return Unmet(key, f"The text has {len(text)} characters. Shorten it to {MAX_TEXT}.")
+    return None

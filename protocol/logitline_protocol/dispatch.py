@@ -1,0 +1,165 @@
+"""Several connections' commands to one engine, and its lines back to them. No I/O, thread or clock."""
+
+import itertools
+from collections import defaultdict
+
+from msgspec.structs import replace
+
+from logitline_protocol.codec import BeginError, ProtocolError
+from logitline_protocol.engine import Engine, LoadError
+from logitline_protocol.lines import (
+    VERSION,
+    Begin,
+    Bye,
+    Done,
+    Error,
+    Fail,
+    Flush,
+    Hello,
+    Load,
+    Ok,
+    Reply,
+    Status,
+    Stop,
+)
+from logitline_protocol.validation import refusal
+
+Input = Hello | Begin | Stop | Flush | Load | ProtocolError
+
+
+class Dispatcher:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._numbers = itertools.count()
+        # For each connection past its HELLO: its open slots, and the engine's number for each.
+        self._slots: dict[int, dict[int, int]] = {}
+        self._owners: dict[int, tuple[int, int]] = {}
+        # By connection and slot, the BGENs that wait behind a LOAD.
+        self._held: dict[tuple[int, int], Begin] = {}
+        self._loads: list[tuple[int, Load]] = []
+        self._loading = False
+        self._outbox: defaultdict[int, list[Reply]] = defaultdict(list)
+
+    @property
+    def busy(self) -> bool:
+        return self._engine.busy or bool(self._loads)
+
+    def status(self) -> Status:
+        """Safe in any thread."""
+        status = self._engine.status()
+        held, loading = len(self._held), int(self._loading)
+        return replace(status, waiting=status.waiting + held, loading=max(status.loading, loading))
+
+    def take_replies(self) -> dict[int, list[Reply]]:
+        """By connection. A BYE is the last line of its list."""
+        replies, self._outbox = self._outbox, defaultdict(list)
+        return replies
+
+    def handle(self, connection: int, command: Input) -> None:
+        replies = self._outbox.get(connection)
+        if replies and isinstance(replies[-1], Bye):
+            return
+        match command:
+            case Hello(version) if version != VERSION:
+                self._dismiss(connection, f"this engine speaks version {VERSION}")
+            case Hello():
+                self._slots.setdefault(connection, {})
+                self._outbox[connection].append(self._engine.ready)
+            case ProtocolError() if not isinstance(command, BeginError):
+                self._dismiss(connection, str(command))
+            case _ if connection not in self._slots:
+                self._dismiss(connection, "HELLO must come first")
+            case Begin(slot=slot) | BeginError(slot=slot) if self._is_open(connection, slot):
+                self._dismiss(connection, f"slot {slot} is already open")
+            case BeginError():
+                self._outbox[connection].append(Error(command.slot, "invalid", str(command)))
+            case Begin() if self._loads:
+                self._held[connection, command.slot] = command
+            case Begin():
+                self._begin(connection, command)
+            case Stop(slot):
+                self._stop(connection, slot)
+            case Flush(number) if "flush" in self._engine.ready.features:
+                self._engine.flush()
+                self._outbox[connection].append(Ok(number))
+            case Load() if "load" in self._engine.ready.features:
+                self._loads.append((connection, command))
+            case Flush(number) | Load(number):
+                feature = type(command).__name__.lower()
+                self._outbox[connection].append(Fail(number, f"this engine lacks the feature '{feature}'"))
+
+    def advance(self) -> None:
+        """One step of the engine or, once it is idle, one LOAD."""
+        if self._engine.busy:
+            self._step()
+        elif self._loads:
+            self._load(*self._loads.pop(0))
+        if self._held and not self._loads:
+            held, self._held = self._held, {}
+            for (connection, _), begin in held.items():
+                self._begin(connection, begin)
+
+    def forget(self, connection: int) -> None:
+        """Cancel the work of a router that has gone. A LOAD that it asked for still happens."""
+        for number in self._slots.pop(connection, {}).values():
+            del self._owners[number]
+            self._engine.stop(number)
+        self._held = {key: begin for key, begin in self._held.items() if key[0] != connection}
+
+    def drain(self) -> None:
+        """Hand every slot back, so that routers resume them elsewhere."""
+        text = "the engine is shutting down"
+        for connection, slot in [*self._owners.values(), *self._held]:
+            self._outbox[connection].append(Error(slot, "draining", text))
+        for connection, load in self._loads:
+            self._tell(connection, Fail(load.number, text))
+        for connection in list(self._slots):
+            self._dismiss(connection, text)
+
+    def _is_open(self, connection: int, slot: int) -> bool:
+        return slot in self._slots[connection] or (connection, slot) in self._held
+
+    def _begin(self, connection: int, begin: Begin) -> None:
+        if error := refusal(self._engine.ready, begin):
+            self._outbox[connection].append(error)
+            return
+        number = next(self._numbers)
+        self._slots[connection][begin.slot] = number
+        self._owners[number] = connection, begin.slot
+        self._engine.begin(Begin(number, begin.max_new, begin.ids, begin.params))
+
+    def _stop(self, connection: int, slot: int) -> None:
+        if self._held.pop((connection, slot), None):
+            self._outbox[connection].append(Done(slot, "cancel"))
+        elif slot in self._slots[connection]:
+            self._engine.stop(self._slots[connection][slot])
+
+    def _step(self) -> None:
+        for line in self._engine.step():
+            number = line.slot
+            if owner := self._owners.get(number):
+                connection, line.slot = owner
+                self._outbox[connection].append(line)
+                if isinstance(line, (Done, Error)):
+                    del self._owners[number], self._slots[connection][line.slot]
+
+    def _load(self, connection: int, load: Load) -> None:
+        self._loading = True
+        try:
+            self._engine.load(load.model, load.weight_version)
+        except LoadError as error:
+            self._tell(connection, Fail(load.number, str(error)))
+        else:
+            for other in self._slots:
+                self._outbox[other].append(self._engine.ready)
+            self._tell(connection, Ok(load.number))
+        finally:
+            self._loading = False
+
+    def _tell(self, connection: int, reply: Reply) -> None:
+        if connection in self._slots:
+            self._outbox[connection].append(reply)
+
+    def _dismiss(self, connection: int, reason: str) -> None:
+        self.forget(connection)
+        self._outbox[connection].append(Bye(reason))

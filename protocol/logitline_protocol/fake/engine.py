@@ -1,0 +1,114 @@
+"""Slots, a queue and a prefix cache around the fake model."""
+
+import os
+import time
+from collections import OrderedDict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+from msgspec.structs import replace
+
+from logitline_protocol.engine import LoadError
+from logitline_protocol.fake.model import FakeModel, digest, loaded_fingerprint
+from logitline_protocol.lines import Begin, Done, Error, Ready, SlotLine, Status, Token
+
+PAGE = 16
+
+
+@dataclass
+class _Running:
+    steps: Iterator[list[SlotLine]]
+    generated: int = 0
+
+
+class FakeEngine:
+    def __init__(
+        self, ready: Ready, *, step_delay: float = 0.0, step_tokens: int = 256, cache_pages: int = 4096
+    ) -> None:
+        self.ready = ready
+        self._model = FakeModel(ready.fingerprint, ready.vocab)
+        self._step_delay = step_delay
+        self._step_tokens = step_tokens
+        self._cache_pages = cache_pages
+        self._pages: OrderedDict[int, None] = OrderedDict()
+        self._waiting: OrderedDict[int, Begin] = OrderedDict()
+        self._running: dict[int, _Running] = {}
+        self._cancelled: list[SlotLine] = []
+        self._steps = 0
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._running or self._waiting or self._cancelled)
+
+    def begin(self, request: Begin) -> None:
+        self._waiting[request.slot] = request
+
+    def stop(self, slot: int) -> None:
+        if self._waiting.pop(slot, None):
+            self._cancelled.append(Done(slot, "cancel"))
+        elif running := self._running.pop(slot, None):
+            self._cancelled.append(Done(slot, "cancel", running.generated))
+
+    def step(self) -> list[SlotLine]:
+        if self._step_delay:
+            time.sleep(self._step_delay)
+        while self._waiting and len(self._running) < max(self.ready.slots, 1):
+            slot, request = self._waiting.popitem(last=False)
+            self._running[slot] = _Running(self._run(request))
+        lines, self._cancelled = self._cancelled, []
+        for slot, running in list(self._running.items()):
+            new = next(running.steps)
+            lines += new
+            if new and isinstance(new[-1], (Done, Error)):
+                del self._running[slot]
+            else:
+                running.generated += sum(isinstance(line, Token) for line in new)
+        self._steps += 1
+        return lines
+
+    def status(self) -> Status:
+        return Status(
+            steps=self._steps,
+            running=len(self._running),
+            waiting=len(self._waiting),
+            pages_used=len(self._running),
+            pages_total=self._cache_pages,
+        )
+
+    def flush(self) -> None:
+        self._pages.clear()
+
+    def load(self, model: str, weight_version: str) -> None:
+        if not os.path.exists(model):
+            raise LoadError(f"{model} does not exist")
+        fingerprint = loaded_fingerprint(model)
+        self.ready = replace(self.ready, fingerprint=fingerprint, model=model, weight_version=weight_version)
+        self._model = FakeModel(fingerprint, self.ready.vocab)
+        self.flush()
+
+    def _run(self, request: Begin) -> Iterator[list[SlotLine]]:
+        length = len(request.ids) - request.params.resume
+        cached = min(self._use_cache(request), length - 1)
+        prompt_lines = self._model.prompt_lines(request)
+        # Each step takes one chunk of the prompt, and the last chunk shares a step with the first token.
+        for _ in range((length - cached - 1) // self._step_tokens):
+            yield list(islice(prompt_lines, self._step_tokens))
+        for step in self._model.output_steps(request):
+            if step and isinstance(step[-1], Done):
+                step[-1].cached = cached
+            yield [*prompt_lines, *step]
+
+    def _use_cache(self, request: Begin) -> int:
+        """Keep the prompt's whole pages, and return how many of its first positions were there."""
+        cached = 0
+        page = digest(request.params.salt)
+        for end in range(PAGE, len(request.ids) + 1, PAGE):
+            page = hash((page, *request.ids[end - PAGE : end]))
+            if page in self._pages and cached == end - PAGE:
+                cached = end
+            self._pages[page] = None
+            self._pages.move_to_end(page)
+        while len(self._pages) > self._cache_pages:
+            self._pages.popitem(last=False)
+        return cached

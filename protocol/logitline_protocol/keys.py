@@ -1,0 +1,104 @@
+"""The `key=value` fields of a line, derived from the fields of a struct."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, get_args
+
+from msgspec import Struct, structs
+
+from logitline_protocol import values
+from logitline_protocol.lines import Feature
+
+
+class _Form(NamedTuple):
+    write: Callable[[Any], str]
+    read: Callable[[str], Any]
+
+
+def _write_texts(texts: Iterable[str]) -> str:
+    return ",".join(map(values.write_text, texts))
+
+
+def _read_texts(text: str) -> tuple[str, ...]:
+    return tuple(map(values.read_text, text.split(",")))
+
+
+_FORMS: dict[Any, _Form] = {
+    int: _Form(str, values.read_integer),
+    int | None: _Form(str, values.read_integer),
+    # repr is the shortest text that reads back as the same float64.
+    float: _Form(lambda value: repr(float(value)), float),
+    str: _Form(values.write_text, values.read_text),
+    tuple[int, ...]: _Form(values.write_ids, lambda text: tuple(values.read_ids(text))),
+    tuple[str, ...]: _Form(_write_texts, _read_texts),
+    tuple[tuple[int, float], ...]: _Form(
+        lambda pairs: ",".join(f"{token}:{float(value)!r}" for token, value in pairs),
+        lambda text: tuple(values.read_pairs(text)),
+    ),
+    frozenset[str]: _Form(
+        lambda names: _write_texts(sorted(names)), lambda text: frozenset(_read_texts(text)) - {""}
+    ),
+    # A newer engine may have features that this release has no name for.
+    frozenset[Feature]: _Form(
+        lambda names: ",".join(name for name in get_args(Feature) if name in names),
+        lambda text: frozenset(text.split(",")).intersection(get_args(Feature)),
+    ),
+}
+
+
+def _words(annotation: Any) -> list[str]:
+    """The words of a Literal, or of an optional one."""
+    if isinstance(annotation, str):
+        return [annotation]
+    return [word for member in get_args(annotation) for word in _words(member)]
+
+
+def word_reader(annotation: Any) -> Callable[[str], Any]:
+    words = _words(annotation)
+
+    def read(text: str) -> str:
+        if text not in words:
+            raise ValueError(f"{text[:40]!r} is not one of {', '.join(words)}")
+        return text
+
+    return read
+
+
+class Keys:
+    """Writes and reads the fields of one struct, except those that its line gives by position."""
+
+    def __init__(
+        self, struct: type[Struct], *, positional: Iterable[str] = (), always: Iterable[str] = ()
+    ) -> None:
+        fields = [field for field in structs.fields(struct) if field.name not in positional]
+        self._forms = {f.name: _FORMS.get(f.type) or _Form(str, word_reader(f.type)) for f in fields}
+        self._omitted = [(f.name, object() if f.name in always else f.default) for f in fields]
+        self._required = [f.name for f in fields if f.required]
+
+    def write(self, struct: Struct) -> str:
+        """Each field that is not at its default, after a space."""
+        text = ""
+        for name, default in self._omitted:
+            value = getattr(struct, name)
+            if value != default:
+                text += f" {name}={self._forms[name].write(value)}"
+        return text
+
+    def read(self, fields: Iterable[str], *, skip_unknown: bool) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for field in fields:
+            name, equals, text = field.partition("=")
+            if not equals:
+                raise ValueError(f"{field[:40]!r} is not key=value")
+            if name in found:
+                raise ValueError(f"{name} is given twice")
+            if name in self._forms:
+                try:
+                    found[name] = self._forms[name].read(text)
+                except ValueError as error:
+                    raise ValueError(f"{name}: {error}") from None
+            elif not skip_unknown:
+                raise ValueError(f"unknown key {name[:40]!r}")
+        for name in self._required:
+            if name not in found:
+                raise ValueError(f"{name} is missing")
+        return found

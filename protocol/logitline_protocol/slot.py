@@ -1,0 +1,133 @@
+"""The lines that may answer one BGEN, and their order."""
+
+import math
+
+from logitline_protocol.codec import ProtocolError
+from logitline_protocol.lines import (
+    Beam,
+    Begin,
+    Done,
+    Error,
+    Logprob,
+    PromptLogprob,
+    Reason,
+    Scores,
+    SlotLine,
+    Token,
+)
+
+
+class SlotState:
+    """Accepts `PLP* (T LP?)* DONE`, or `PLP* (BEAM (T LP?)+)+ DONE` for a beam search.
+
+    ERR may cut that short anywhere, and `DONE cancel` anywhere but between a T and its LP.
+    With `vocab`, a token outside the vocabulary is refused as well.
+    """
+
+    def __init__(self, begin: Begin, vocab: int | None = None) -> None:
+        params = begin.params
+        self.ended = False
+        self._slot = begin.slot
+        self._params = params
+        self._max_new = begin.max_new
+        self._vocab = vocab
+        self._named = list(params.ids)
+        self._prompt_length = len(begin.ids) - params.resume
+        self._next_position = self._prompt_length if params.prompt_logprobs is None else params.prompt_start
+        self._next_index = params.resume
+        self._generated = 0
+        self._logprob_due = False
+        self._stopped = params.resume > 0 and begin.ids[-1] in params.stop_ids
+        self._beam: Beam | None = None
+
+    def accept(self, line: SlotLine) -> None:
+        if self.ended:
+            raise self._fault("a line after the slot's end")
+        match line:
+            case Logprob():
+                self._accept_logprob(line)
+            case Error():
+                self.ended = True
+            case _ if self._logprob_due:
+                raise self._fault(f"no LP line for token {self._next_index - 1}")
+            case PromptLogprob():
+                self._accept_prompt_logprob(line)
+            case Done(reason="cancel"):
+                self.ended = True
+            case _ if self._next_position < self._prompt_length:
+                raise self._fault(f"no PLP line for position {self._next_position}")
+            case Token():
+                self._accept_token(line)
+            case Beam():
+                self._accept_beam(line)
+            case Done():
+                self._accept_done(line)
+
+    def _accept_token(self, line: Token) -> None:
+        if self._params.beams and self._beam is None:
+            raise self._fault("T before the first BEAM")
+        if line.index != self._next_index:
+            raise self._fault(f"T {line.index} where T {self._next_index} was due")
+        if self._stopped or line.index >= self._max_new:
+            raise self._fault("T after the last token")
+        if self._vocab is not None and line.id >= self._vocab:
+            raise self._fault("a token outside the vocabulary")
+        self._next_index += 1
+        self._generated += 1
+        self._stopped = line.id in self._params.stop_ids
+        self._logprob_due = self._params.logprobs is not None
+
+    def _accept_logprob(self, line: Logprob) -> None:
+        if not self._logprob_due or line.index != self._next_index - 1:
+            raise self._fault(f"LP {line.index} was not due")
+        self._check_scores(line.scores, self._params.logprobs or 0)
+        self._logprob_due = False
+
+    def _accept_prompt_logprob(self, line: PromptLogprob) -> None:
+        if line.position != self._next_position or line.position >= self._prompt_length:
+            raise self._fault(f"PLP {line.position} was not due")
+        self._check_scores(line.scores, self._params.prompt_logprobs or 0)
+        self._next_position += 1
+
+    def _accept_beam(self, line: Beam) -> None:
+        due = 0 if self._beam is None else self._beam.index + 1
+        if line.index != due or due >= self._params.beams:
+            raise self._fault(f"BEAM {line.index} was not due")
+        if line.reason == "cancel" or math.isnan(line.score) or not line.cumulative <= 0:
+            raise self._fault("BEAM with an impossible score or reason")
+        if self._beam is not None:
+            self._check_ending(self._beam.reason)
+        self._beam = line
+        self._next_index = 0
+        self._stopped = False
+
+    def _accept_done(self, line: Done) -> None:
+        if self._params.beams and self._beam is None:
+            raise self._fault("DONE before the first BEAM")
+        self._check_ending(line.reason if self._beam is None else self._beam.reason)
+        if line.generated != self._generated:
+            raise self._fault(f"DONE counts {line.generated} tokens, but {self._generated} came")
+        self.ended = True
+
+    def _check_ending(self, reason: Reason) -> None:
+        if reason == "length" and self._next_index != self._max_new:
+            raise self._fault(f"ended by length after {self._next_index} of {self._max_new} tokens")
+        stopped_by_text = self._params.beam_stops and self._next_index > 0
+        if reason == "stop" and not (self._stopped or stopped_by_text):
+            raise self._fault("ended by stop without a stop token")
+
+    def _check_scores(self, scores: Scores, top: int) -> None:
+        if not scores.logprob <= 0 or scores.rank < 1:
+            raise self._fault("a logprob or rank that is out of range")
+        # Masked tokens are left out, so a list may be short, but the best token is never masked.
+        if not min(top, 1) <= len(scores.top_ids) <= top:
+            raise self._fault(f"{len(scores.top_ids)} alternatives where {top} were asked for")
+        if scores.named_ids != self._named:
+            raise self._fault("other named ids than were asked for")
+        if (top and max(scores.top_logprobs) > 0) or (self._named and max(scores.named_logprobs) > 0):
+            raise self._fault("a logprob above 0")
+        if top and self._vocab is not None and max(scores.top_ids) >= self._vocab:
+            raise self._fault("an alternative outside the vocabulary")
+
+    def _fault(self, text: str) -> ProtocolError:
+        return ProtocolError(f"slot {self._slot}: {text}")

@@ -1,0 +1,1 @@
+"""What carries lines: links on the router's side, listeners on the engine's."""

@@ -1,0 +1,81 @@
+"""Everything that a BGEN must satisfy before an engine, whose kernels check nothing, may see it."""
+
+import re
+from collections.abc import Iterator
+
+import msgspec
+
+from logitline_protocol.capabilities import texts_of, unmet
+from logitline_protocol.lines import Begin, Error, Params, Ready
+
+_INT32_MAX = 2**31 - 1
+_FLOAT32_MAX = 3.4e38
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+# Both ends are included. NaN lies in no range.
+_RANGES: dict[str, tuple[float, float]] = {
+    "seed": (-(2**63), 2**64 - 1),
+    "choice": (0, _INT32_MAX),
+    "temperature": (0, _FLOAT32_MAX),
+    "top_k": (0, _INT32_MAX),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (0, _FLOAT32_MAX),
+    "frequency_penalty": (-_FLOAT32_MAX, _FLOAT32_MAX),
+    "presence_penalty": (-_FLOAT32_MAX, _FLOAT32_MAX),
+    "min_tokens": (0, _INT32_MAX),
+    "logprobs": (0, _INT32_MAX),
+    "prompt_logprobs": (0, _INT32_MAX),
+    "beams": (0, 1024),
+    "length_penalty": (-32, 32),  # keeps length ** length_penalty within float64
+}
+
+
+def refusal(ready: Ready, begin: Begin) -> Error | None:
+    """The ERR line that answers this BGEN, or None if the engine can take it."""
+    if begin.params.fingerprint not in ("", ready.fingerprint):
+        return Error(begin.slot, "version", f"this engine's fingerprint is {ready.fingerprint}")
+    if fault := next(_faults(begin), None):
+        return Error(begin.slot, "invalid", fault)
+    if lack := unmet(ready, begin):
+        return Error(begin.slot, "invalid", f"{lack.key}: {lack.text}")
+    return None
+
+
+def _faults(begin: Begin) -> Iterator[str]:
+    params = begin.params
+    for key, (low, high) in _RANGES.items():
+        value = getattr(params, key)
+        if value is not None and not low <= value <= high:
+            yield f"{key} must be from {low} to {high}"
+    for key in ("top_p", "repetition_penalty"):
+        if getattr(params, key) == 0:
+            yield f"{key} must be above 0"
+    if not begin.ids:
+        yield "the prompt is empty"
+    if not 0 <= params.resume <= min(len(begin.ids) - 1, begin.max_new):
+        yield "resume must be at most max_new, and leave a prompt of at least one id"
+    if not 1 <= params.prompt_start <= len(begin.ids) - params.resume:
+        yield "prompt_start must be from 1 to the length of the prompt"
+    if not all(abs(value) <= _FLOAT32_MAX for _, value in params.bias):
+        yield "bias values must be finite as float32"
+    if len(dict(params.bias)) < len(params.bias):
+        yield "bias names an id twice"
+    if params.beams and (params.resume or not begin.max_new):
+        yield "beams needs max_new of at least 1, and cannot resume"
+    yield from _text_faults(params)
+
+
+def _text_faults(params: Params) -> Iterator[str]:
+    for key, text in texts_of(params):
+        if _SURROGATE.search(text):
+            yield f"{key} is not valid Unicode"
+    if params.grammar and params.grammar_kind is None:
+        yield "grammar needs grammar_kind"
+    if "" in params.beam_stops or (params.beam_stops and not params.beams):
+        yield "beam_stops needs beams, and no text in it may be empty"
+    if params.processor_params:
+        try:
+            msgspec.json.decode(params.processor_params, type=dict)
+        except (ValueError, RecursionError):
+            yield "processor_params must be a JSON object"

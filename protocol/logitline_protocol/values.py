@@ -1,0 +1,77 @@
+"""The text of the values on a line. Every reader raises ValueError on text that it cannot read."""
+
+import re
+from array import array
+from collections.abc import Sequence
+from string import punctuation
+from typing import Annotated, Any
+from urllib.parse import quote, unquote
+
+from msgspec import Meta, json
+
+_Id = Annotated[int, Meta(ge=0)]
+
+# Lists are rewritten as JSON, whose parser is several times faster than int() and float() in a loop.
+_IDS = json.Decoder(list[_Id])
+_PAIRS = json.Decoder(list[tuple[_Id, float]])
+
+_READABLE = " " + punctuation.replace("%", "")
+_LOOSE_SPACE = re.compile(r"^ | $| (?= )")  # a reader takes any run of spaces for one separator
+
+
+def read_natural(text: str) -> int:
+    if not (text.isascii() and text.isdigit()):
+        raise ValueError(f"{text[:40]!r} is not a whole number")
+    return int(text)
+
+
+def read_integer(text: str) -> int:
+    return -read_natural(text[1:]) if text.startswith("-") else read_natural(text)
+
+
+def read_float32(text: str) -> float:
+    return array("f", [float(text)])[0]
+
+
+def write_ids(ids: Sequence[int]) -> str:
+    return json.encode(ids)[1:-1].decode()
+
+
+def read_ids(text: str) -> list[int]:
+    return _IDS.decode(f"[{text}]")
+
+
+def read_pairs(text: str) -> list[tuple[int, float]]:
+    """Read `id:value,id:value`."""
+    return _PAIRS.decode("[[" + text.replace(",", "],[").replace(":", ",") + "]]") if text else []
+
+
+def write_logprobs(ids: Sequence[int], logprobs: Sequence[float]) -> str:
+    interleaved: list[Any] = [None] * (2 * len(ids))
+    interleaved[::2] = ids
+    interleaved[1::2] = logprobs
+    return ("%d:%.9g," * len(ids) % tuple(interleaved))[:-1]
+
+
+def read_logprobs(text: str) -> tuple[list[int], list[float]]:
+    if not text:
+        return [], []
+    # JSON has no infinity, but float32 overflows to it. And JSON's integer -0 would lose its sign.
+    spelled = (text + ",").replace(":-inf,", ":-1e39,").replace(":-0,", ":-0.0,")
+    ids, logprobs = zip(*read_pairs(spelled[:-1]), strict=True)
+    return list(ids), array("f", logprobs).tolist()
+
+
+def write_text(text: str) -> str:
+    """Percent-encode the value of a key."""
+    return quote(text, safe="/", errors="surrogatepass")
+
+
+def write_message(text: str) -> str:
+    """Percent-encode the text that ends a line, which may keep its spaces and punctuation."""
+    encoded = quote(text, safe=_READABLE, errors="surrogatepass")
+    return _LOOSE_SPACE.sub("%20", encoded)
+
+
+def read_text(text: str) -> str:
+    return unquote(text, errors="surrogatepass")
