@@ -71,7 +71,8 @@ class ZmqLink(Link):
         self._messages: deque[bytes] = deque()
         self._changed = asyncio.Event()
         self._closed_because = ""
-        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
+        context: zmq.Context[zmq.Socket[bytes]] = zmq.Context.instance()
+        self._socket = context.socket(zmq.DEALER)
         self._socket.linger = 0
         self._socket.sndhwm = 0
         self._socket.maxmsgsize = MAX_MESSAGE

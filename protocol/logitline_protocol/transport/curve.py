@@ -21,7 +21,7 @@ class KeyPair(NamedTuple):
 def key_pair(key: str, role: str) -> KeyPair:
     # A recorded handshake lets guesses be tried offline, so each is made to cost something.
     raw = hashlib.pbkdf2_hmac("sha256", key.encode(), f"logitline {role}".encode(), 100_000)
-    secret = z85.encode(raw)  # type: ignore[no-untyped-call]
+    secret = z85.encode(raw)
     return KeyPair(zmq.curve_public(secret), secret)
 
 
@@ -36,7 +36,7 @@ def secure_engine(socket: zmq.Socket[bytes], key: str) -> None:
     # CURVE alone admits any client that knows the engine's public key. ZAP checks the client's own.
     requests = socket.context.socket(zmq.REP)
     requests.bind("inproc://zeromq.zap.01")
-    router = z85.decode(key_pair(key, "router").public)  # type: ignore[no-untyped-call]
+    router = z85.decode(key_pair(key, "router").public)
     threading.Thread(target=_admit_only, args=(requests, router), name="zap", daemon=True).start()
 
 
