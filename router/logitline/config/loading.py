@@ -14,7 +14,7 @@ from msgspec import inspect
 from logitline.config.schema import Config
 from logitline.errors import StartupError
 
-_KEY_VARIABLES = {
+KEY_VARIABLES = {
     "api_key": "LOGITLINE_API_KEY",
     "admin_key": "LOGITLINE_ADMIN_KEY",
     "worker_key": "LOGITLINE_WORKER_KEY",
@@ -50,7 +50,7 @@ def with_environment(config: Config) -> Config:
     """Fill in the keys that the config leaves out from their environment variables."""
     found = {
         key: os.environ[variable]
-        for key, variable in _KEY_VARIABLES.items()
+        for key, variable in KEY_VARIABLES.items()
         if getattr(config, key) is None and os.environ.get(variable)
     }
     return msgspec.structs.replace(config, **found)
@@ -74,7 +74,7 @@ def _check_names(value: object, expected: inspect.Type, where: str) -> None:
         case inspect.CollectionType(item_type=item_type), list():
             for index, item in enumerate(value):
                 _check_names(item, item_type, f"{where}[{index}]")
-        case inspect.LiteralType(values=choices), _ if value not in choices:
+        case inspect.LiteralType(values=choices), str() if value not in choices:
             raise StartupError(f"`{where}` cannot be {value!r}; choose from {', '.join(map(str, choices))}")
 
 

@@ -85,10 +85,10 @@ class FleetSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     routing: Literal["prefix", "least_loaded"] = "prefix"
     max_queued_requests: Count = 4096
     max_queued_tokens: Count = 8_388_608
-    max_unread_lines: Positive = 65_536
+    max_unread_lines: Positive = 16_384
     lease_seconds: Seconds = 10.0
     stall_seconds: Seconds = 120.0
-    replica_wait_seconds: Seconds = 120.0
+    replica_wait_seconds: Seconds = 60.0
     drain_seconds: Seconds = 60.0
     dns_seconds: Seconds = 5.0
 

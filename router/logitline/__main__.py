@@ -1,0 +1,3 @@
+from logitline.cli import main
+
+main()

@@ -1,0 +1,41 @@
+import sys
+from typing import Annotated
+
+import typer
+
+from logitline.cli.serve import serve
+from logitline.cli.status import status
+from logitline.cli.worker import PASS_THROUGH, worker
+from logitline.errors import StartupError
+from logitline_protocol.fake.cli import fake_engine
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(serve)
+app.command()(status)
+app.command(context_settings=PASS_THROUGH, add_help_option=False)(worker)
+app.command("fake-engine")(fake_engine)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print("logitline", version("logitline"))
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Serve a language model whose tokens and logprobs are the same, bit for bit, in any batch."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="logitline")
+    except StartupError as error:
+        print("error:", *str(error).split(), file=sys.stderr)
+        raise SystemExit(2) from None

@@ -1,0 +1,98 @@
+"""`logitline serve`: from flags and a file to one config."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+import typer
+
+from logitline.config import DEFAULT_MODEL, Config, load_config, with_environment
+from logitline.config.loading import parse_config
+from logitline.errors import StartupError
+
+
+def _local(text: str, **options: Any) -> Any:
+    return typer.Option(help=text, rich_help_panel="Local workers", **options)
+
+
+def serve(
+    model: Annotated[
+        str | None, typer.Argument(help="A Hugging Face name or a folder.", show_default=DEFAULT_MODEL)
+    ] = None,
+    config: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="A TOML file, read again when it changes. Flags override it."),
+    ] = None,
+    host: Annotated[str | None, typer.Option(help="The address to bind.", show_default="127.0.0.1")] = None,
+    port: Annotated[int | None, typer.Option(help="0 takes a free port.", show_default="8000")] = None,
+    served_model_name: Annotated[str | None, typer.Option(help="The model's name in the API.")] = None,
+    api_key: Annotated[
+        str | None, typer.Option(help="Require this bearer token. Prefer LOGITLINE_API_KEY, which ps hides.")
+    ] = None,
+    admin_key: Annotated[
+        str | None, typer.Option(help="The token for administration. Prefer LOGITLINE_ADMIN_KEY.")
+    ] = None,
+    replicas: Annotated[
+        int | None, _local("How many. They divide the cores.", min=1, show_default="1")
+    ] = None,
+    threads: Annotated[int | None, _local("Cores for each.", min=1)] = None,
+    slots: Annotated[int | None, _local("Sequences that each computes at once.", min=1)] = None,
+    context: Annotated[int | None, _local("A context shorter than the model's.", min=1)] = None,
+    kv_tokens: Annotated[int | None, _local("The size of each one's KV cache.", min=1)] = None,
+    device: Annotated[Literal["auto", "cpu", "cuda"] | None, _local("auto is the CPU.")] = None,
+    gpus: Annotated[str | None, _local("One worker on each of these GPUs.", metavar="0,1")] = None,
+    dtype: Annotated[Literal["float32", "bfloat16", "float16"] | None, _local("CUDA's compute type.")] = None,
+    processor: Annotated[
+        list[str] | None, _local("Register a logit processor. Repeatable.", metavar="NAME=module:Class")
+    ] = None,
+) -> None:
+    """Serve a model over HTTP, on workers that this command starts or that a config file names."""
+    top = _given(model=model, host=host, port=port, served_model_name=served_model_name)
+    top |= _given(api_key=api_key, admin_key=admin_key)
+    local = _given(count=replicas, threads=threads, slots=slots, context=context, kv_tokens=kv_tokens)
+    local |= _given(device=device, gpus=gpus and _gpu_list(gpus), dtype=dtype)
+    processors = dict(map(_processor, processor or ()))
+
+    def read() -> Config:
+        base = Config() if config is None else load_config(config)
+        return with_environment(overridden(base, top, local, processors))
+
+    first = read()
+    from logitline.server import run
+
+    run(first, config, read)
+
+
+def overridden(
+    config: Config, top: dict[str, Any], local: dict[str, Any], processors: dict[str, str]
+) -> Config:
+    """Flags go through the same validation as the file."""
+    document = msgspec.to_builtins(config) | top
+    document["processors"] |= processors
+    if local:
+        groups = zip(config.replicas, document["replicas"], strict=True)
+        tables = [table for group, table in groups if group.is_local]
+        if len(tables) != 1:
+            raise StartupError(
+                f"flags for local workers need one [[replicas]] table of local workers, not {len(tables)}"
+            )
+        tables[0] |= local
+    return parse_config(document)
+
+
+def _given(**flags: object) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value is not None}
+
+
+def _gpu_list(text: str) -> list[int]:
+    try:
+        return [int(number) for number in text.split(",")]
+    except ValueError:
+        raise StartupError(f"--gpus takes numbers such as 0,1, not {text!r}") from None
+
+
+def _processor(text: str) -> tuple[str, str]:
+    name, _, spec = text.partition("=")
+    if not (name and spec):
+        raise StartupError(f"--processor takes NAME=module:Class or NAME=file.py:Class, not {text!r}")
+    return name, spec

@@ -1,0 +1,210 @@
+"""One connection to one replica, from its READY to its end. A new one starts with nothing."""
+
+import asyncio
+import itertools
+import time
+from dataclasses import dataclass
+from typing import Protocol
+
+from logitline.config import ReplicaGroup
+from logitline.fleet.declared import narrowed
+from logitline.fleet.liveness import Liveness
+from logitline.fleet.routing import PrefixMemory
+from logitline.fleet.sequence import Sequence
+from logitline_protocol.codec import ProtocolError
+from logitline_protocol.lines import (
+    Bye,
+    Command,
+    Done,
+    Error,
+    Fail,
+    Flush,
+    Load,
+    Ok,
+    Ping,
+    Pong,
+    Ready,
+    SlotLine,
+    Status,
+    Stop,
+)
+from logitline_protocol.links import Link, LinkClosed
+from logitline_protocol.slot import SlotState
+
+
+class Owner(Protocol):
+    """The request that a slot works for."""
+
+    deaths: int
+
+    def receive(self, source: "Connection", sequence: Sequence, line: SlotLine, now: float) -> None: ...
+
+    def lose(self, source: "Connection", sequences: list[Sequence], fault: str | None) -> None: ...
+
+
+class Watcher(Protocol):
+    def slots_freed(self) -> None: ...
+
+    def redeclared(self, connection: "Connection", before: Ready) -> None: ...
+
+
+@dataclass(slots=True)
+class Slot:
+    state: SlotState
+    owner: Owner | None  # None once nobody wants its lines; it stays open until the engine ends it
+    sequence: Sequence
+    work: int
+
+
+class Connection:
+    def __init__(self, name: str, link: Link, ready: Ready, group: ReplicaGroup, watcher: Watcher) -> None:
+        self.name = name
+        self.slots: dict[int, Slot] = {}
+        self.work = 0
+        self.served = 0
+        self.last_chosen = 0
+        self.prefixes = PrefixMemory()
+        self.status = Status()
+        self.liveness = Liveness()
+        self.retiring = False  # the router is letting it go
+        self.leaving = False  # it is shutting down
+        self.outdated = False  # its weights are not the fleet's
+        self.doubtful = False  # it has refused the fingerprint that it declared, so a READY is on its way
+        self._link = link
+        self._watcher = watcher
+        self._declared = ready
+        self._numbers = itertools.count()
+        self._outbox: list[Command] = []
+        self._answers: dict[int, asyncio.Future[str | None]] = {}
+        self._closed = False
+        self.narrow(group)
+
+    def narrow(self, group: ReplicaGroup) -> None:
+        self._group = group
+        self.ready = narrowed(self._declared, group)
+        self.lanes = max(self.ready.slots, 1)
+        # Enough that it never idles between two messages. The rest wait in the router, for whoever is free.
+        self._window = max(2 * self.ready.slots, 1) if group.slots is None else self.lanes
+
+    @property
+    def has_room(self) -> bool:
+        return len(self.slots) < self._window and not (self.leaving or self.doubtful)
+
+    @property
+    def serving(self) -> bool:
+        return not (self.retiring or self.leaving or self.outdated)
+
+    def begin(self, owner: Owner, sequence: Sequence, work: int) -> int:
+        number = next(self._numbers)
+        begin = sequence.remainder(number, self.ready.fingerprint)
+        self.slots[number] = Slot(SlotState(begin, self._declared.vocab), owner, sequence, work)
+        self.work += work
+        self._send(begin)
+        return number
+
+    def stop(self, number: int) -> None:
+        self._send(Stop(number))
+
+    def disown(self, number: int) -> None:
+        self.slots[number].owner = None
+        self.stop(number)
+
+    def ping(self) -> None:
+        self._send(Ping(next(self._numbers)))
+
+    async def flush(self) -> str | None:
+        self.prefixes = PrefixMemory()
+        return await self._ask(Flush(next(self._numbers)))
+
+    async def load(self, model: str, weight_version: str) -> str | None:
+        return await self._ask(Load(next(self._numbers), model, weight_version))
+
+    async def listen(self) -> None:
+        """Read until the connection is over. Raises LinkClosed or ProtocolError."""
+        while True:
+            replies = await self._link.receive()
+            if self._closed:
+                return
+            now, freed = time.monotonic(), False
+            self.liveness.heard()
+            for reply in replies:
+                if isinstance(reply, Bye):
+                    raise LinkClosed(reply.text or "the engine said BYE")
+                if isinstance(reply, (Pong, Ready, Ok, Fail)):
+                    freed |= self._take_notice(reply)
+                else:
+                    freed |= self._take_line(reply, now)
+            if freed:
+                self._watcher.slots_freed()
+            await asyncio.sleep(0)  # a link with messages waiting would never let the readers run
+
+    def close(self, fault: str | None) -> None:
+        """Hand every open sequence back to its request. A fault counts against those."""
+        self._closed = self.leaving = True
+        self._link.close()
+        lost: dict[Owner, list[Sequence]] = {}
+        for slot in self.slots.values():
+            if slot.owner is not None:
+                lost.setdefault(slot.owner, []).append(slot.sequence)
+        self.slots.clear()
+        self.work = 0
+        for owner, sequences in reversed(lost.items()):  # each goes to the front of the queue
+            owner.lose(self, sequences, fault)
+        for answer in self._answers.values():
+            if not answer.done():
+                answer.set_result(fault or "it has shut down")
+
+    def _take_line(self, line: SlotLine, now: float) -> bool:
+        slot = self.slots.get(line.slot)
+        if slot is None:
+            raise ProtocolError(f"a line for slot {line.slot}, which is not open")
+        slot.state.accept(line)
+        self.liveness.progressed()
+        if isinstance(line, (Done, Error)):
+            del self.slots[line.slot]
+            self.work -= slot.work
+            if isinstance(line, Done):
+                self.served += 1
+            elif line.code == "draining":
+                self.leaving = True
+            elif line.code == "version":
+                self.doubtful = True
+        if slot.owner is not None:
+            slot.owner.receive(self, slot.sequence, line, now)
+        return slot.state.ended
+
+    def _take_notice(self, notice: Pong | Ready | Ok | Fail) -> bool:
+        was_doubtful, self.doubtful = self.doubtful, False
+        if isinstance(notice, Pong):
+            self.status = notice.status
+            self.liveness.ponged(notice.status)
+        elif isinstance(notice, Ready):
+            before, self._declared = self.ready, notice
+            self.prefixes = PrefixMemory()
+            self.narrow(self._group)
+            self._watcher.redeclared(self, before)
+        elif (answer := self._answers.get(notice.number)) is not None and not answer.done():
+            answer.set_result(notice.text if isinstance(notice, Fail) else None)
+        return was_doubtful
+
+    async def _ask(self, command: Flush | Load) -> str | None:
+        """Gives None for OK, or else what went wrong."""
+        if self._closed:
+            return "it has shut down"
+        self._answers[command.number] = asyncio.get_running_loop().create_future()
+        self._send(command)
+        try:
+            return await self._answers[command.number]
+        finally:
+            del self._answers[command.number]
+
+    def _send(self, command: Command) -> None:
+        # All that is decided in one turn of the loop goes out as one message, and so into one step.
+        if not self._outbox:
+            asyncio.get_running_loop().call_soon(self._send_outbox)
+        self._outbox.append(command)
+
+    def _send_outbox(self) -> None:
+        commands, self._outbox = self._outbox, []
+        if not self._closed:
+            self._link.send(commands)

@@ -1,0 +1,205 @@
+"""The fleet as the rest of the router sees it."""
+
+import asyncio
+import time
+
+from logitline.config import Config
+from logitline.errors import RequestError, StartupError
+from logitline.fleet import declared
+from logitline.fleet.connection import Connection
+from logitline.fleet.dispatch import Dispatcher, unavailable
+from logitline.fleet.job import Job
+from logitline.fleet.roster import Roster
+from logitline.fleet.ticket import Ticket
+from logitline.fleet.updates import Updater
+from logitline.fleet.versions import INITIAL_VERSION, Weights
+from logitline.metrics import Metrics
+from logitline.status import FleetStatus
+from logitline_protocol.lines import Begin, Ready
+
+_TICK_SECONDS = 0.25
+_STARTUP_POLL_SECONDS = 0.02
+_FIXED_KEYS = ("model", "served_model_name", "host", "port")
+
+
+class Fleet:
+    """All calls are made on the event loop that ran `start`, which may be any thread's."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.config_problem: str | None = None  # set by whoever watches the config file
+        self.declared: Ready | None = None  # the widest of what replicas declare, kept while they are down
+        self.metrics = Metrics(self.status)
+        self._dispatcher = Dispatcher(config.fleet, self.metrics)
+        self._updater = Updater(self._dispatcher)
+        self._roster = Roster(self)
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._has_started = self._closed = False
+
+    # Life cycle
+
+    async def start(self) -> None:
+        """Start the replicas, without waiting for them."""
+        self._roster.follow_plan()
+        self._tasks |= {asyncio.create_task(self._keep_time()), asyncio.create_task(self._follow_dns())}
+
+    async def wait_ready(self) -> None:
+        """Wait for all of the router's own processes, and for some replica at all."""
+        while not self.healthy:
+            for replica in self._roster:
+                if replica.problem is not None and replica.last_ready is None and not replica.spec.address:
+                    explains_itself = not replica.problem.startswith(("it ", "its "))
+                    where = "" if explains_itself else f"replica {replica.spec.name} cannot start: "
+                    raise StartupError(where + replica.problem)
+            if self._closed:
+                raise StartupError("the server was stopped before it was ready")
+            await asyncio.sleep(_STARTUP_POLL_SECONDS)
+
+    async def reconfigure(self, config: Config) -> None:
+        """Follow a new config, or raise StartupError and keep the old one."""
+        for key in _FIXED_KEYS:
+            if getattr(config, key) != getattr(self.config, key):
+                raise StartupError(f"`{key}` can change only with a restart")
+        self.config, self._dispatcher.settings = config, config.fleet
+        self._roster.follow_plan()
+        self._replicas_changed()
+
+    async def close(self) -> None:
+        """Fail what is still open, and end every process."""
+        self._closed = True
+        for job in list(self._dispatcher.jobs):
+            job.fail(RequestError("The server is shutting down.", status=503, code="shutdown", retry_after=1))
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._roster.close()
+
+    # Requests
+
+    def submit(self, begins: list[Begin]) -> Ticket:
+        """Admit all sequences of one request, each with its index as `slot`. Raises RequestError at once."""
+        job = Job(begins, self._dispatcher)
+        connections = self._dispatcher.connections
+        if self._closed or all(job.unmet(connection.ready) for connection in connections):
+            self._check_worth_waiting(job)
+        job.ticket.weight_version = self.weight_version  # in case that it is aborted before it starts
+        job.ticket.fingerprint = self.declared.fingerprint if self.declared else ""
+        self._dispatcher.admit(job)
+        return job.ticket
+
+    # Administration
+
+    def pause(self) -> None:
+        """Hold new requests. Those that have started run on."""
+        self._dispatcher.paused = True
+
+    def resume(self) -> None:
+        self._dispatcher.paused = False
+        self._dispatcher.place_waiting()
+
+    def abort_all(self) -> None:
+        for job in list(self._dispatcher.jobs):
+            job.abort()
+
+    async def flush(self) -> None:
+        connections = self._dispatcher.connections
+        await asyncio.gather(*(each.flush() for each in connections if "flush" in each.ready.features))
+
+    async def update_weights(self, model_path: str, weight_version: str, abort_all: bool = False) -> None:
+        """Returns when every replica serves the new weights. Raises RequestError if none does."""
+        # A caller that hangs up must not leave the fleet half updated.
+        task = asyncio.create_task(self._updater.update(Weights(model_path, weight_version), abort_all))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        await asyncio.shield(task)
+
+    # State
+
+    @property
+    def healthy(self) -> bool:
+        """Whether a request can be served, if only after a pause."""
+        serving = not self._closed and any(each.serving for each in self._dispatcher.connections)
+        if serving and not self._has_started:
+            self._has_started = all(replica.last_ready or replica.spec.address for replica in self._roster)
+        return serving and self._has_started
+
+    @property
+    def model_path(self) -> str:
+        current = self._updater.versions.current
+        return current.model if current else self.config.model
+
+    @property
+    def weight_version(self) -> str:
+        current = self._updater.versions.current
+        return current.version if current else INITIAL_VERSION
+
+    def status(self) -> FleetStatus:
+        dispatcher = self._dispatcher
+        return FleetStatus(
+            model=self.model_path,
+            weight_version=self.weight_version,
+            healthy=self.healthy,
+            paused=dispatcher.paused,
+            open_requests=len(dispatcher.jobs),
+            queued_requests=len(dispatcher.queue),
+            queued_tokens=dispatcher.queued_tokens,
+            replicas=self._roster.status(),
+            config_problem=self.config_problem,
+        )
+
+    # What replicas report
+
+    def joined(self, connection: Connection) -> None:
+        self._dispatcher.connections.append(connection)
+        self._updater.joined(connection)
+        self._replicas_changed()
+
+    def left(self, connection: Connection, fault: str | None) -> None:
+        self._dispatcher.connections.remove(connection)
+        connection.close(fault)
+        self._replicas_changed()
+
+    def redeclared(self, connection: Connection, before: Ready) -> None:
+        self._updater.redeclared(connection, before)
+        self._replicas_changed()
+
+    def slots_freed(self) -> None:
+        self._dispatcher.place_waiting()
+
+    def _replicas_changed(self) -> None:
+        # Those that serve come first, so that the fingerprint is a current one.
+        known = [each.ready for each in self._dispatcher.connections if each.serving]
+        known += [ready for replica in self._roster if (ready := replica.declared) is not None]
+        if known:
+            self.declared = declared.widest(known)
+        self._dispatcher.place_waiting()
+
+    def _check_worth_waiting(self, job: Job) -> None:
+        """No connected replica can serve the job. Raise, unless one that may is about to be back."""
+        if self._closed:
+            raise unavailable()
+        patience = time.monotonic() - self.config.fleet.replica_wait_seconds
+        problems, could = [], False
+        for replica in self._roster.planned.values():
+            ready = replica.declared or declared.at_most(replica.group, self.declared, self.config.processors)
+            if problem := job.unmet(ready):
+                problems.append(problem)
+            elif replica.declared and replica.down_since > patience:
+                return
+            else:
+                could = True
+        raise unavailable() if could or not problems else declared.refusal(problems)
+
+    async def _keep_time(self) -> None:
+        while True:
+            seconds = min(_TICK_SECONDS, self.config.fleet.lease_seconds / 4)
+            await asyncio.sleep(seconds)
+            self._roster.tick(seconds)
+            self._updater.review()
+            self._dispatcher.expire(seconds, self.weight_version)
+            self._dispatcher.place_waiting()
+
+    async def _follow_dns(self) -> None:
+        while True:
+            await self._roster.resolve()
+            await asyncio.sleep(self.config.fleet.dns_seconds)

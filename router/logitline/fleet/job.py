@@ -1,0 +1,218 @@
+"""The life of one request inside the fleet: its lines, its failovers and its end."""
+
+import time
+from typing import Protocol
+
+from logitline.config import FleetSettings
+from logitline.errors import RequestError
+from logitline.fleet.connection import Connection
+from logitline.fleet.declared import first_unmet
+from logitline.fleet.sequence import Sequence
+from logitline.fleet.ticket import Ticket
+from logitline.metrics import Metrics
+from logitline_protocol.capabilities import Unmet
+from logitline_protocol.lines import RETRYABLE, Begin, Done, Error, Ready, SlotLine, Token
+
+MAX_DEATHS = 3
+
+
+class Desk(Protocol):
+    """Where a job waits for a replica."""
+
+    settings: FleetSettings
+    metrics: Metrics
+
+    def requeue(self, job: "Job") -> None: ...
+
+    def dequeue(self, job: "Job") -> None: ...
+
+    def forget(self, job: "Job") -> None: ...
+
+    def place_waiting(self) -> None: ...
+
+
+class Job:
+    def __init__(self, begins: list[Begin], desk: Desk) -> None:
+        self.ticket = Ticket(self)
+        self.admitted = time.monotonic()
+        self.pending: dict[int, list[Sequence]] = {}  # a prompt's choices, which go to one replica together
+        self.bound_to: Ready | None = None  # once started, it runs only on replicas equal to this one
+        self.deaths = 0  # the most that any of its sequences has seen
+        self.avoid: Connection | None = None
+        self.parked = False  # its reader has fallen behind, so it holds no slot
+        self.stranded = 0.0  # seconds that no replica for it has been up
+        self.placed = 0
+        self.tokens = 0
+        self._desk = desk
+        self._begins = begins
+        self._sequences = [Sequence(begin) for begin in begins]
+        self._prompt_of: list[int] = []
+        self._running: dict[Sequence, tuple[Connection, int]] = {}
+        self._open = len(begins)
+        self._verdicts: dict[Ready, Unmet | None] = {}
+        self._last_message = 0.0
+        self._has_lines = self._has_token = False
+        for index, begin in enumerate(begins):
+            if not index or begin.ids != begins[index - 1].ids:
+                choices = self.pending[len(self.pending)] = []
+                self.tokens += len(begin.ids)
+            choices.append(self._sequences[index])
+            self._prompt_of.append(len(self.pending) - 1)
+
+    def unmet(self, ready: Ready) -> Unmet | None:
+        if ready not in self._verdicts:
+            self._verdicts[ready] = first_unmet(ready, self._begins)
+        return self._verdicts[ready]
+
+    def start(self, connection: Connection, sequence: Sequence, work: int) -> None:
+        if self.bound_to is None:
+            self.bound_to = ready = connection.ready
+            self.ticket.fingerprint, self.ticket.weight_version = ready.fingerprint, ready.weight_version
+        self._running[sequence] = connection, connection.begin(self, sequence, work)
+
+    # What replicas do.
+
+    def receive(self, source: Connection, sequence: Sequence, line: SlotLine, now: float) -> None:
+        if isinstance(line, Error):
+            self._refused(source, sequence, line)
+        elif isinstance(line, Done):
+            if line.reason == "cancel" and not sequence.stopped:
+                self.lose(source, [sequence], "it cancelled a sequence unasked")
+                return
+            del self._running[sequence]
+            self._end(sequence, line)
+        else:
+            unread = self.ticket.unread
+            if now != self._last_message:
+                self._last_message = now
+                if len(unread) > self._desk.settings.max_unread_lines:
+                    self._park()
+                    return
+            if isinstance(line, Token):
+                self._time(sequence, now)
+            sequence.take(line, unread)
+            if unread:
+                self._has_lines = True
+                self.ticket.wake()
+
+    def lose(self, source: Connection, sequences: list[Sequence], fault: str | None) -> None:
+        """These sequences' slots have ended without a DONE."""
+        for sequence in sequences:
+            del self._running[sequence]
+        for sequence in sequences:
+            self._reopen(sequence, source, fault)
+        if all(sequence.ended for sequence in sequences):
+            return
+        if not (self._has_lines or self._running):
+            self.bound_to = None
+        self.avoid = source
+        self._desk.metrics.failovers.inc()
+        self._desk.requeue(self)
+
+    # What the ticket's holder does.
+
+    def stop(self, index: int) -> None:
+        unread = self.ticket.unread
+        unread[:] = [line for line in unread if line.slot != index or isinstance(line, Done)]
+        if not self._open or (sequence := self._sequences[index]).ended or sequence.stopped:
+            return
+        sequence.stopped = True
+        if sequence in self._running:
+            connection, slot = self._running[sequence]
+            connection.stop(slot)
+        else:
+            self._end(sequence, Done(index, "cancel"))
+
+    def abort(self) -> None:
+        if self._open:
+            for sequence in self._sequences:
+                if not sequence.ended:
+                    sequence.stopped = True
+                    sequence.take(Done(0, "cancel"), self.ticket.unread)
+            self.close()
+
+    def close(self) -> None:
+        if self._open:
+            self._desk.metrics.cancelled.inc()
+            self._finish(None)
+
+    def caught_up(self) -> None:
+        if self.parked and self._open:
+            self.parked = False
+            self._desk.requeue(self)
+            self._desk.place_waiting()
+
+    def fail(self, error: RequestError) -> None:
+        if self._open:
+            self._desk.metrics.failed.inc()
+            self._finish(error)
+
+    def _refused(self, source: Connection, sequence: Sequence, error: Error) -> None:
+        if error.code in RETRYABLE or sequence.stopped:
+            self.lose(source, [sequence], error.text if error.code == "internal" else None)
+        else:
+            del self._running[sequence]
+            self.fail(RequestError(error.text, code=error.code))
+
+    def _reopen(self, sequence: Sequence, source: Connection, fault: str | None) -> None:
+        """Let an interrupted sequence wait for another slot, unless it is complete or cannot go on."""
+        if sequence.ended:
+            return
+        if (done := sequence.interrupt()) is not None:
+            self._end(sequence, done)
+            return
+        sequence.deaths += fault is not None
+        self.deaths = max(self.deaths, sequence.deaths)
+        if sequence.deaths >= MAX_DEATHS:
+            text = (
+                f"Replicas failed {MAX_DEATHS} times while they served this request; the last time, {fault}."
+            )
+            self.fail(RequestError(text, status=502, code="replica_failure"))
+        elif sequence.has_delivered and "exact" not in source.ready.features:
+            text = "The reply was interrupted, and its replica is not exact, so it cannot be resumed."
+            self.fail(RequestError(text, status=502, code="replica_failure"))
+        else:
+            self.pending.setdefault(self._prompt_of[sequence.begin.slot], []).append(sequence)
+
+    def _park(self) -> None:
+        """Give the slots up until the reader is back. Exactness makes that lossless."""
+        self.parked = True
+        self._desk.dequeue(self)
+        for sequence, source in self._release():
+            self._reopen(sequence, source, None)
+
+    def _release(self) -> list[tuple[Sequence, Connection]]:
+        running, self._running = self._running, {}
+        for connection, slot in running.values():
+            connection.disown(slot)
+        return [(sequence, connection) for sequence, (connection, _) in running.items()]
+
+    def _time(self, sequence: Sequence, now: float) -> None:
+        if not self._has_token:
+            self._has_token = True
+            self._desk.metrics.time_to_first_token.observe(now - self.admitted)
+        elif sequence.last_step and now != sequence.last_step:
+            self._desk.metrics.inter_token_latency.observe(now - sequence.last_step)
+        sequence.last_step = now
+
+    def _end(self, sequence: Sequence, done: Done) -> None:
+        sequence.take(done, self.ticket.unread)
+        self._has_lines = True
+        metrics = self._desk.metrics
+        metrics.prompt_tokens.inc(len(sequence.begin.ids))
+        metrics.cached_tokens.inc(done.cached)
+        metrics.generated_tokens.inc(done.generated)
+        self._open -= 1
+        self.ticket.wake()
+        if not self._open:
+            metrics.completed.inc()
+            self._finish(None)
+
+    def _finish(self, failure: RequestError | None) -> None:
+        self._release()
+        for sequence in self._sequences:
+            sequence.ended = True
+        # A job and its ticket refer to each other, so the prompts would otherwise wait for the collector.
+        self._open, self._sequences, self._begins, self.pending = 0, [], [], {}
+        self._desk.forget(self)
+        self.ticket.finish(failure)

@@ -1,0 +1,94 @@
+"""From the config to the replicas that should exist, and the cores that each local worker gets."""
+
+import logging
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+
+from msgspec import Struct
+
+from logitline.config import Config, ReplicaGroup
+
+_log = logging.getLogger("logitline")
+
+
+class Spec(Struct, frozen=True, kw_only=True):
+    """One replica. A reload keeps those whose spec is unchanged."""
+
+    name: str
+    address: str | None = None  # of a remote worker
+    command: tuple[str, ...] = ()  # of a process that the router starts
+    is_worker: bool = False  # the command is a local worker, which still needs an address to listen on
+    cpus: frozenset[int] = frozenset()
+    gpu: int | None = None
+
+    def fights_with(self, other: "Spec") -> bool:
+        """A worker's threads spin while they wait for each other, so it must not share their cores."""
+        return bool(self.cpus & other.cpus) and max(len(self.cpus), len(other.cpus)) > 1
+
+
+def plan(
+    config: Config, cores: Sequence[int], resolved: Mapping[str, Sequence[str]]
+) -> dict[Spec, ReplicaGroup]:
+    """`resolved` gives the addresses behind each `dns` entry."""
+    specs: dict[Spec, ReplicaGroup] = {}
+    workers = [(group, gpu) for group in config.replicas if group.is_local for gpu in _gpus(group)]
+    shares = iter(share_cores([group.threads for group, gpu in workers if gpu is None], cores))
+    for index, (group, gpu) in enumerate(workers):
+        cpus = next(shares) if gpu is None else []
+        # A worker that has the machine to itself knows best how many threads to run.
+        pinned = cpus if len(workers) > 1 or group.threads else []
+        command = tuple(_worker_command(config, group, pinned, gpu))
+        spec = Spec(name=f"local-{index}", command=command, is_worker=True, cpus=frozenset(cpus), gpu=gpu)
+        specs[spec] = group
+    engines = [
+        (group.command, group) for group in config.replicas if group.command for _ in range(group.size)
+    ]
+    for index, (command, group) in enumerate(engines):
+        specs[Spec(name=f"command-{index}", command=command)] = group
+    for group in config.replicas:
+        for address in [group.address] if group.address else resolved.get(group.dns or "", ()):
+            specs.setdefault(Spec(name=address, address=address), group)
+    return specs
+
+
+def share_cores(wanted: Sequence[int | None], cores: Sequence[int]) -> list[list[int]]:
+    """Disjoint cores for workers that want so many threads each. None wants an equal share of the rest."""
+    if len(wanted) >= len(cores):
+        shares = [[cores[index % len(cores)]] for index in range(len(wanted))]
+    else:
+        sizes = [threads or 1 for threads in wanted]
+        while sum(sizes) > len(cores):
+            sizes[sizes.index(max(sizes))] -= 1
+        if open_ended := wanted.count(None):
+            extra = (len(cores) - sum(sizes)) // open_ended
+            sizes = [size if threads else size + extra for size, threads in zip(sizes, wanted, strict=True)]
+        free = iter(cores)
+        shares = [[next(free) for _ in range(size)] for size in sizes]
+    if any(len(share) < (threads or 0) for share, threads in zip(shares, wanted, strict=True)):
+        _log.warning("There are only %d cores, so some workers get fewer than their `threads`", len(cores))
+    return shares
+
+
+def _gpus(group: ReplicaGroup) -> Sequence[int | None]:
+    """The GPU of each worker in the group. Without a list, they count from 0."""
+    return group.gpus or (range(group.size) if group.device == "cuda" else [None] * group.size)
+
+
+def _worker_command(config: Config, group: ReplicaGroup, cpus: list[int], gpu: int | None) -> Iterator[str]:
+    # -P keeps a user's files in the current folder from shadowing the worker's imports.
+    yield from (sys.executable, "-P", "-m", "logitline_worker")
+    options = {
+        "threads": len(cpus) or group.threads,
+        "cpus": ",".join(map(str, cpus)) or None,
+        "slots": None if group.slots is None else max(group.slots, 1),
+        "context": group.context,
+        "kv-tokens": group.kv_tokens,
+        "step-tokens": group.step_tokens,
+        "device": None if gpu is None else f"cuda:{gpu}",
+        "dtype": group.dtype,
+    }
+    yield from (f"--{name}={value}" for name, value in options.items() if value is not None)
+    if group.speculation is False:
+        yield "--no-speculation"
+    yield from (f"--processor={name}={spec}" for name, spec in sorted(config.processors.items()))
+    yield config.model

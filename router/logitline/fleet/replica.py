@@ -1,0 +1,246 @@
+"""Keeps one planned replica connected: starts or dials it, watches it, and starts over when it is lost."""
+
+import asyncio
+import contextlib
+import logging
+import tempfile
+import time
+from collections.abc import AsyncIterator, Coroutine
+from typing import Any, Protocol, TypeVar
+
+from logitline.config import Config, ReplicaGroup
+from logitline.fleet.connection import Connection, Watcher
+from logitline.fleet.declared import narrowed
+from logitline.fleet.plan import Spec
+from logitline.fleet.process import Child
+from logitline.status import ReplicaState, ReplicaStatus
+from logitline_protocol.codec import ProtocolError
+from logitline_protocol.lines import VERSION, Bye, Hello, Ready
+from logitline_protocol.links import Link, LinkClosed, StdioLink, ZmqLink
+
+_log = logging.getLogger("logitline")
+
+_FIRST_DELAY = 0.1
+_LONGEST_DELAY = 30.0
+_LONGEST_REDIAL = 2.0  # dialling costs nothing, unlike a start
+_STABLE_SECONDS = 30.0
+_LAST_WORDS_SECONDS = 0.25
+
+Result = TypeVar("Result")
+
+
+class Supervisor(Watcher, Protocol):
+    config: Config
+
+    def joined(self, connection: Connection) -> None: ...
+
+    def left(self, connection: Connection, fault: str | None) -> None: ...
+
+
+class Lost(Exception):
+    """The message completes "the replica was lost, because ..."."""
+
+
+class Replica:
+    def __init__(
+        self, spec: Spec, group: ReplicaGroup, supervisor: Supervisor, after: list["Replica"]
+    ) -> None:
+        """It starts when the replicas in `after` have ended."""
+        self.spec = spec
+        self.group = group
+        self.connection: Connection | None = None
+        self.last_ready: Ready | None = None
+        self.problem: str | None = None
+        self.down_since = time.monotonic()
+        self._supervisor = supervisor
+        self._child: Child | None = None
+        self._restarts = 0
+        self._served = 0
+        self._verdict: asyncio.Future[str] | None = None
+        self._deadline: float | None = None  # of a drain
+        self.task = asyncio.create_task(self._run(after), name=f"replica {spec.name}")
+
+    @property
+    def settled(self) -> bool:
+        """Whether its first start has succeeded or failed."""
+        return self.last_ready is not None or self.problem is not None
+
+    @property
+    def declared(self) -> Ready | None:
+        """What it can do, or could before it was lost."""
+        if self.connection is not None:
+            return self.connection.ready
+        return self.last_ready and narrowed(self.last_ready, self.group)
+
+    def regroup(self, group: ReplicaGroup) -> None:
+        self.group = group
+        if self.connection is not None:
+            self.connection.narrow(group)
+
+    def retire(self, seconds: float) -> None:
+        """Take no new requests. What is left after so many seconds moves to other replicas."""
+        self._deadline = time.monotonic() + seconds
+        if self.connection is None:
+            self.end()
+        else:
+            self.connection.retiring = True
+
+    def end(self) -> None:
+        if not self.task.cancelling():
+            self.task.cancel()
+
+    def tick(self, seconds: float) -> None:
+        connection, settings = self.connection, self._supervisor.config.fleet
+        if connection is None:
+            return
+        if self._deadline is not None and (not connection.slots or time.monotonic() > self._deadline):
+            self.end()
+            return
+        connection.ping()
+        verdict = connection.liveness.tick(
+            seconds,
+            has_slots=bool(connection.slots),
+            lease=settings.lease_seconds,
+            stall=settings.stall_seconds,
+        )
+        if verdict is not None and self._verdict is not None and not self._verdict.done():
+            self._verdict.set_result(verdict)
+
+    def status(self) -> ReplicaStatus:
+        status = ReplicaStatus(
+            name=self.spec.name,
+            state=self._state(),
+            pid=self._child.process.pid if self._child else None,
+            restarts=self._restarts,
+            problem=self.problem,
+            served=self._served,
+        )
+        if (connection := self.connection) is not None:
+            ready, load = connection.ready, connection.status
+            status.slots, status.context, status.logprobs = ready.slots, ready.ctx, ready.logprobs
+            status.fingerprint, status.weight_version = ready.fingerprint, ready.weight_version
+            status.in_flight, status.served = len(connection.slots), self._served + connection.served
+            status.running, status.waiting, status.preemptions = load.running, load.waiting, load.preemptions
+            status.pages_used, status.pages_total = load.pages_used, load.pages_total
+        return status
+
+    def _state(self) -> ReplicaState:
+        connection = self.connection
+        if self._deadline is not None or (connection and connection.leaving):
+            return "draining"
+        if connection is None:
+            return "starting" if self._child or not self.settled else "down"
+        return "loading" if connection.outdated or connection.status.loading else "serving"
+
+    async def _run(self, after: list["Replica"]) -> None:
+        if after:
+            await asyncio.wait([replica.task for replica in after])
+        delay = _FIRST_DELAY
+        while self._deadline is None:
+            served, started = self._served, time.monotonic()
+            try:
+                async with self._open() as link:
+                    await self._serve(link, await self._watch(self._greet(link)))
+            except Lost as lost:
+                problem = str(lost)
+            if self._served > served or (self.down_since > started + _STABLE_SECONDS):
+                delay = _FIRST_DELAY
+            is_fatal = not self.settled and not self.spec.address  # the fleet reports these
+            if not is_fatal and (problem != self.problem or self.down_since > started):
+                _log.warning("%s is down: %s", self.spec.name, problem)
+            self.problem = problem
+            await asyncio.sleep(delay)
+            delay = min(2 * delay, _LONGEST_REDIAL if self.spec.address else _LONGEST_DELAY)
+
+    @contextlib.asynccontextmanager
+    async def _open(self) -> AsyncIterator[Link]:
+        spec = self.spec
+        async with contextlib.AsyncExitStack() as stack:
+            link: Link
+            if spec.address is not None:
+                link = ZmqLink(spec.address, self._supervisor.config.worker_key)
+            elif spec.is_worker:
+                address = (
+                    f"ipc://{stack.enter_context(tempfile.TemporaryDirectory(prefix='logitline-'))}/socket"
+                )
+                await self._start((*spec.command, f"--listen={address}", "--exit-with-stdin"), stack)
+                link = ZmqLink(address)
+            else:
+                process = (await self._start(spec.command, stack)).process
+                assert process.stdout is not None and process.stdin is not None
+                link = StdioLink(process.stdout, process.stdin)
+            stack.callback(link.close)
+            yield link
+
+    async def _start(self, command: tuple[str, ...], stack: contextlib.AsyncExitStack) -> Child:
+        try:
+            child = self._child = await Child.start(
+                command, talks_on_stdout=not self.spec.is_worker, draws_progress=self.spec.name == "local-0"
+            )
+        except OSError as error:
+            raise Lost(f"cannot run {command[0]}: {error.strerror}") from None
+
+        @stack.push_async_callback
+        async def stop() -> None:
+            # One that is let go may tidy up. One that has failed may not even be listening.
+            await child.stop(gently=self.task.cancelling() > 0 and not child.starting)
+            self._child = None
+
+        return child
+
+    async def _greet(self, link: Link) -> Ready:
+        link.send([Hello()])
+        # A process of our own may be downloading for an hour, and we would see it exit.
+        patience = None if self._child else self._supervisor.config.fleet.lease_seconds
+        try:
+            async with asyncio.timeout(patience):
+                replies = await link.receive()
+        except TimeoutError:
+            raise Lost("it does not answer (is it running, and with the same worker key?)") from None
+        ready = replies[0]
+        if isinstance(ready, Bye):
+            raise Lost(f"it refused the connection: {ready.text}")
+        if not isinstance(ready, Ready) or ready.version != VERSION:
+            raise ProtocolError(f"HELLO was not answered by READY {VERSION}")
+        return ready
+
+    async def _serve(self, link: Link, ready: Ready) -> None:
+        if self._child is not None:
+            self._child.starting = False
+        connection = self.connection = Connection(self.spec.name, link, ready, self.group, self._supervisor)
+        self.last_ready = ready
+        _log.info("%s is ready: %s, fingerprint %s", self.spec.name, ready.model, ready.fingerprint)
+        fault = None
+        try:
+            self._supervisor.joined(connection)
+            await self._watch(connection.listen())
+        except Lost as lost:
+            fault = None if connection.leaving else str(lost)
+            raise
+        finally:
+            self.connection, self.down_since = None, time.monotonic()
+            self._served += connection.served
+            self._restarts += 1
+            self._supervisor.left(connection, fault)
+
+    async def _watch(self, conversation: Coroutine[Any, Any, Result]) -> Result:
+        """Await it, unless the process exits or `tick` gives the replica up first. Raises Lost."""
+        talk = asyncio.create_task(conversation)
+        verdict = self._verdict = asyncio.get_running_loop().create_future()
+        exited = asyncio.create_task(self._child.exit_reason()) if self._child else verdict
+        try:
+            await asyncio.wait([talk, exited, verdict], return_when=asyncio.FIRST_COMPLETED)
+            broke_protocol = talk.done() and isinstance(talk.exception(), ProtocolError)
+            if self._child and not (verdict.done() or broke_protocol):
+                # Last lines may trail the exit, and the reason for the exit may trail the end of the link.
+                await asyncio.wait([talk, exited], timeout=_LAST_WORDS_SECONDS)
+            if not talk.done():
+                raise Lost(verdict.result() if verdict.done() else exited.result())
+            return talk.result()
+        except LinkClosed as error:
+            raise Lost(exited.result() if exited.done() else f"its connection ended: {error}") from None
+        except ProtocolError as error:
+            raise Lost(f"it broke the protocol: {error}") from None
+        finally:
+            talk.cancel()
+            exited.cancel()

@@ -1,0 +1,83 @@
+"""One sequence of a request, which outlives the slots that compute it."""
+
+from msgspec.structs import replace
+
+from logitline_protocol.lines import Beam, Begin, Done, Logprob, PromptLogprob, SlotLine, Token
+
+
+class Sequence:
+    """Remembers what has been delivered, so that another slot can go on from exactly there."""
+
+    __slots__ = ("_held", "_next_position", "begin", "deaths", "ended", "last_step", "output", "stopped")
+
+    def __init__(self, begin: Begin) -> None:
+        self.begin = begin
+        self.output: list[int] = []
+        self.deaths = 0  # replicas that were lost while they had this sequence
+        self.last_step = 0.0  # when its last token came
+        self.stopped = False  # the router wants no more of it, except its DONE
+        self.ended = False
+        self._next_position = begin.params.prompt_start
+        self._held: list[SlotLine] = []
+
+    @property
+    def has_delivered(self) -> bool:
+        return bool(self.output) or self._next_position > self.begin.params.prompt_start
+
+    def take(self, line: Token | Logprob | PromptLogprob | Beam | Done, delivered: list[SlotLine]) -> None:
+        """Append to `delivered` whatever this line completes.
+
+        A T waits for its LP, and a beam search for its DONE, because a replica may die in between.
+        """
+        params = self.begin.params
+        line.slot = self.begin.slot
+        if isinstance(line, Done):
+            self.ended = True
+            if not params.beams:
+                line.generated = len(self.output)
+            elif not self.stopped:
+                delivered += self._held
+            line.cached = min(line.cached, len(self.begin.ids))
+            delivered.append(line)
+        elif self.stopped:
+            pass
+        elif isinstance(line, PromptLogprob):
+            self._next_position = line.position + 1
+            delivered.append(line)
+        elif params.beams or (isinstance(line, Token) and params.logprobs is not None):
+            self._held.append(line)
+        else:
+            token = line if isinstance(line, Token) else self._held.pop()
+            assert isinstance(token, Token)
+            self.output.append(token.id)
+            delivered += (token,) if token is line else (token, line)
+
+    def interrupt(self) -> Done | None:
+        """Its slot is gone. Gives the DONE if nothing else was missing."""
+        self._held.clear()
+        begin, output = self.begin, self.output
+        if self.stopped:
+            return Done(begin.slot, "cancel")
+        if output and output[-1] in begin.params.stop_ids:
+            return Done(begin.slot, "stop")
+        if self.has_delivered and len(output) == begin.max_new and not self._owes_prompt_logprobs:
+            return Done(begin.slot, "length")
+        return None
+
+    def remainder(self, slot: int, fingerprint: str) -> Begin:
+        """The BGEN that asks for all that has not been delivered."""
+        begin = self.begin
+        params = replace(begin.params, fingerprint=fingerprint)
+        if not self.has_delivered:
+            return Begin(slot, begin.max_new, begin.ids, params)
+        if self._owes_prompt_logprobs:
+            params = replace(params, prompt_start=self._next_position)
+        else:
+            named = () if params.logprobs is None else params.ids
+            params = replace(params, prompt_logprobs=None, prompt_mode="raw", prompt_start=1, ids=named)
+        params = replace(params, resume=params.resume + len(self.output))
+        return Begin(slot, begin.max_new, begin.ids + self.output, params)
+
+    @property
+    def _owes_prompt_logprobs(self) -> bool:
+        return self.begin.params.prompt_logprobs is not None and self._next_position < len(self.begin.ids)

@@ -1,0 +1,157 @@
+"""The router as a process: its port, its signals, its config file and its orderly end."""
+
+import asyncio
+import contextlib
+import gc
+import ipaddress
+import logging
+import os
+import resource
+import signal
+import socket
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+
+import uvloop
+from aiohttp import web
+
+from logitline.config import Config
+from logitline.config.watching import Edits
+from logitline.errors import StartupError
+from logitline.fleet import Fleet
+
+_log = logging.getLogger("logitline")
+
+_BACKLOG = 2048
+_OPEN_FILES = 65_536
+
+
+def run(config: Config, path: Path | None, reread: Callable[[], Config]) -> None:
+    """Serve until SIGTERM or SIGINT. Raises StartupError."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
+    _log.addHandler(handler)
+    _log.setLevel(logging.INFO)
+    _log.propagate = False
+    _allow_many_connections()
+    with _bind(config.host, config.port) as listener:
+        uvloop.run(_Server(config, listener, path, reread).run())
+
+
+class _Server:
+    def __init__(
+        self, config: Config, listener: socket.socket, path: Path | None, reread: Callable[[], Config]
+    ):
+        self._fleet = Fleet(config)
+        self._listener = listener
+        self._edits = None if path is None else Edits(path)
+        self._reread = reread
+        self._runner: web.AppRunner | None = None
+        self._signalled = asyncio.Event()
+
+    async def run(self) -> None:
+        loop = asyncio.get_running_loop()
+        for number in signal.SIGINT, signal.SIGTERM:
+            loop.add_signal_handler(number, self._signalled.set)
+        if self._edits is not None:
+            loop.add_signal_handler(signal.SIGHUP, self._edits.force)
+        try:
+            await self._until_signal(asyncio.create_task(self._serve()))
+            if self._runner is not None:
+                if open_requests := self._fleet.status().open_requests:
+                    _log.info("Finishing %d open requests. Another Ctrl-C stops at once.", open_requests)
+                await self._until_signal(asyncio.create_task(self._runner.cleanup()))
+        finally:
+            await self._fleet.close()
+
+    async def _until_signal(self, work: asyncio.Task[None]) -> None:
+        signalled = asyncio.create_task(self._signalled.wait())
+        await asyncio.wait([work, signalled], return_when=asyncio.FIRST_COMPLETED)
+        self._signalled.clear()
+        signalled.cancel()
+        work.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await work
+
+    async def _serve(self) -> None:
+        config = self._fleet.config
+        host, port = self._listener.getsockname()[:2]
+        url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        _log.info("Starting %s on %s", config.model, url)
+        await self._fleet.start()
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._follow_edits())
+                for step in [
+                    tasks.create_task(self._open_port()),
+                    tasks.create_task(self._fleet.wait_ready()),
+                ]:
+                    await step
+                gc.freeze()  # or every full collection would walk through all that the imports have made
+                if config.api_key is None and not ipaddress.ip_address(host).is_loopback:
+                    _log.warning("There is no API key, so anyone who can reach the port can use the server.")
+                _log.info("Ready at %s", url)
+                await asyncio.Future()
+        except* StartupError as errors:
+            raise errors.exceptions[0] from None
+
+    async def _open_port(self) -> None:
+        """Load the tokenizer while the workers load the weights. /health then answers 503 until they have."""
+        made: Future[web.AppRunner] = Future()
+        made.set_running_or_notify_cancel()
+
+        def make() -> None:
+            try:
+                from logitline.api import create_runner
+                from logitline.core import Service
+
+                config = self._fleet.config
+                service = Service(config, self._fleet)
+                made.set_result(create_runner(service, shutdown_timeout=config.fleet.drain_seconds))
+            except Exception as error:
+                made.set_exception(error)
+
+        # Not the loop's executor, which Ctrl-C would have to wait for in the middle of a download.
+        threading.Thread(target=make, name="tokenizer", daemon=True).start()
+        runner = await asyncio.wrap_future(made)
+        await runner.setup()
+        self._runner = runner
+        await web.SockSite(runner, self._listener, backlog=_BACKLOG).start()
+
+    async def _follow_edits(self) -> None:
+        if self._edits is None:
+            return
+        async for _ in self._edits:
+            try:
+                await self._fleet.reconfigure(self._reread())
+            except StartupError as error:
+                self._fleet.config_problem = str(error)
+                _log.error("Keeping the old config: %s", error)
+            else:
+                self._fleet.config_problem = None
+                _log.info("Reloaded the config")
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        address = socket.getaddrinfo(host.strip("[]"), port, family)[0][4]
+    except (OSError, UnicodeError) as error:
+        raise StartupError(f"cannot listen on {host}: {error}") from None
+    try:
+        return socket.create_server(address, family=family, backlog=_BACKLOG)
+    except OSError as error:
+        reason = os.strerror(error.errno or 0)
+        raise StartupError(
+            f"cannot listen on {host}:{port}: {reason}. Choose another --port or --host."
+        ) from None
+
+
+def _allow_many_connections() -> None:
+    """The usual soft limit of 1,024 descriptors is fewer than the streams that one router holds."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
