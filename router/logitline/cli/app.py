@@ -3,8 +3,11 @@ from typing import Annotated
 
 import typer
 
+from logitline.cli.bench import bench
+from logitline.cli.score import score
 from logitline.cli.serve import serve
 from logitline.cli.status import status
+from logitline.cli.verify import verify
 from logitline.cli.worker import PASS_THROUGH, worker
 from logitline.errors import StartupError
 from logitline_protocol.fake.cli import fake_engine
@@ -12,6 +15,9 @@ from logitline_protocol.fake.cli import fake_engine
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(serve)
 app.command()(status)
+app.command()(score)
+app.command()(verify)
+app.command()(bench)
 app.command(context_settings=PASS_THROUGH, add_help_option=False)(worker)
 app.command("fake-engine")(fake_engine)
 
