@@ -1,0 +1,83 @@
+"""Put the routes behind their keys, and turn every failure into a JSON error."""
+
+import hmac
+import logging
+from typing import Any
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from aiohttp.typedefs import Handler
+
+from logitline.api.failures import json_errors
+from logitline.api.openapi import openapi
+from logitline.api.routes import ROUTES, Access, Route
+from logitline.config import Config
+from logitline.core import Service
+from logitline.errors import RequestError
+
+
+def create_app(service: Service) -> web.Application:
+    app = web.Application(middlewares=[json_errors])
+    for route in ROUTES:
+        for method in route.methods:
+            app.router.add_route(method, route.path, _guarded(service, route))
+    app.router.add_get("/openapi.json", openapi)
+    return app
+
+
+def create_runner(service: Service, **options: Any) -> web.AppRunner:
+    """A client's hang-up cancels its handler, and so frees its slots. Nothing that it sends is logged."""
+    logger = logging.getLogger("logitline.http")
+    logger.addFilter(_is_our_fault)
+    return web.AppRunner(
+        create_app(service),
+        handler_cancellation=True,
+        access_log=None,
+        logger=logger,
+        auto_decompress=False,
+        **options,
+    )
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    # aiohttp's report of a malformed request quotes the offending line, which may hold a key.
+    return not (
+        record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError)
+    )
+
+
+def _guarded(service: Service, route: Route) -> Handler:
+    async def handle(request: web.Request) -> web.StreamResponse:
+        if route.access != "open":
+            _check_access(service.config, route.access, request.headers.get("Authorization", ""))
+        return await route.handler(service, request)
+
+    return handle
+
+
+def _check_access(config: Config, access: Access, header: str) -> None:
+    needed = config.admin_key or config.api_key if access == "admin" else config.api_key
+    if needed is None or _bears(header, config.admin_key):
+        return
+    if not _bears(header, config.api_key):
+        kind = "admin" if access == "admin" else "API"
+        raise RequestError(
+            f"This route needs the {kind} key, as `Authorization: Bearer KEY`.",
+            status=401,
+            code="invalid_api_key",
+        )
+    if access == "admin":
+        raise RequestError(
+            "This route needs the server's `admin_key`, which is not the API key.",
+            status=403,
+            code="forbidden",
+        )
+
+
+def _bears(header: str, key: str | None) -> bool:
+    scheme, _, token = header.partition(" ")
+    return (
+        key is not None
+        and scheme.lower() == "bearer"
+        and hmac.compare_digest(token.strip().encode(errors="replace"), key.encode())
+    )

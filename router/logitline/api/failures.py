@@ -1,0 +1,67 @@
+"""Errors in OpenAI's shape."""
+
+import logging
+import math
+import traceback
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from msgspec import Struct
+
+from logitline.errors import RequestError
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+log = logging.getLogger(__name__)
+
+
+class ErrorDetail(Struct):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class ErrorReply(Struct):
+    error: ErrorDetail
+
+
+def as_request_error(error: Exception) -> RequestError:
+    if isinstance(error, RequestError):
+        return error
+    # An exception's message may quote a prompt, so only its type and place are logged.
+    place = "".join(traceback.format_tb(error.__traceback__))
+    log.error("a request failed with %s at\n%s", type(error).__name__, place)
+    return RequestError("The server failed on this request.", status=500, code="internal")
+
+
+def error_reply(error: RequestError) -> ErrorReply:
+    kind = _TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "server_error")
+    return ErrorReply(ErrorDetail(error.message, kind, error.param, error.code))
+
+
+def error_response(error: RequestError) -> web.Response:
+    body = msgspec.json.encode(error_reply(error))
+    response = web.Response(body=body, status=error.status, content_type="application/json")
+    if error.retry_after is not None:
+        response.headers["Retry-After"] = str(math.ceil(error.retry_after))
+    if error.status == 401:
+        response.headers["WWW-Authenticate"] = "Bearer"
+    return response
+
+
+@web.middleware
+async def json_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except web.HTTPError as error:
+        message = f"{error.reason}. GET /openapi.json lists the routes."
+        response = error_response(RequestError(message, status=error.status))
+        if "Allow" in error.headers:
+            response.headers["Allow"] = error.headers["Allow"]
+        return response
+    except web.HTTPException:
+        raise
+    except Exception as error:
+        return error_response(as_request_error(error))

@@ -1,0 +1,104 @@
+"""Routes that describe the model and the server."""
+
+from aiohttp import web
+from msgspec import Struct
+
+from logitline.api.wire import json_response, read_json
+from logitline.core import Service
+from logitline.dialects.call import SMALL_BODY, perform
+from logitline.dialects.sampling import Strict
+from logitline.errors import RequestError
+
+
+class ModelCard(Struct):
+    id: str
+    root: str
+    max_model_len: int
+    object: str = "model"
+    owned_by: str = "logitline"
+    created: int = 0
+
+
+class ModelList(Struct):
+    data: list[ModelCard]
+    object: str = "list"
+
+
+class ModelInfo(Struct):
+    model_path: str
+    tokenizer_path: str
+    weight_version: str
+    has_chat_template: bool
+    is_generation: bool = True
+
+
+class Health(Struct):
+    status: str = "ok"
+
+
+class TokenizeBody(Strict, kw_only=True):
+    prompt: str
+    add_special_tokens: bool = True
+    model: str | None = None
+
+
+class Tokenized(Struct):
+    tokens: list[int]
+    count: int
+    max_model_len: int
+
+
+class DetokenizeBody(Strict, kw_only=True):
+    tokens: list[int]
+    model: str | None = None
+
+
+class Detokenized(Struct):
+    prompt: str
+
+
+async def models(service: Service, _: web.Request) -> web.Response:
+    return json_response(
+        ModelList([ModelCard(service.model_name, service.config.model, service.declared.ctx)])
+    )
+
+
+async def model_info(service: Service, _: web.Request) -> web.Response:
+    fleet = service.fleet
+    return json_response(
+        ModelInfo(
+            fleet.model_path, service.config.model, fleet.weight_version, service.tokenizer.has_chat_template
+        )
+    )
+
+
+async def health(service: Service, _: web.Request) -> web.Response:
+    if not service.fleet.healthy:
+        raise RequestError("No replica is ready.", status=503, code="unavailable", retry_after=1)
+    return json_response(Health())
+
+
+async def status(service: Service, _: web.Request) -> web.Response:
+    return json_response(service.fleet.status())
+
+
+async def metrics(service: Service, _: web.Request) -> web.Response:
+    source = service.fleet.metrics
+    return web.Response(body=source.render(), headers={"Content-Type": source.content_type})
+
+
+async def tokenize(service: Service, request: web.Request) -> web.Response:
+    body = await read_json(request, TokenizeBody, service.config.limits)
+    service.check_model(body.model)
+    tokens = await perform(
+        len(body.prompt) > SMALL_BODY, service.encode, body.prompt, body.add_special_tokens
+    )
+    return json_response(Tokenized(tokens, len(tokens), service.declared.ctx))
+
+
+async def detokenize(service: Service, request: web.Request) -> web.Response:
+    body = await read_json(request, DetokenizeBody, service.config.limits)
+    service.check_model(body.model)
+    return json_response(
+        Detokenized(await perform(len(body.tokens) > SMALL_BODY, service.decode, body.tokens))
+    )

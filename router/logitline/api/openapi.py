@@ -1,0 +1,59 @@
+"""GET /openapi.json, generated from the routes' msgspec schemas."""
+
+from importlib.metadata import version
+from typing import Any
+
+import msgspec
+from aiohttp import web
+
+from logitline.api.failures import ErrorReply
+from logitline.api.routes import ROUTES, Route
+from logitline.api.wire import json_response
+
+
+async def openapi(_: web.Request) -> web.Response:
+    return json_response(document())
+
+
+def document() -> dict[str, Any]:
+    types = list(
+        {ErrorReply: None} | dict.fromkeys(t for r in ROUTES for t in (r.body, r.reply) if t is not None)
+    )
+    schemas, components = msgspec.json.schema_components(types, ref_template="#/components/schemas/{name}")
+    contents = {
+        kind: {"application/json": {"schema": schema}} for kind, schema in zip(types, schemas, strict=True)
+    }
+    return {
+        "openapi": "3.1.0",
+        "info": {
+            "title": "logitline",
+            "version": version("logitline"),
+            "description": "In a request, any field that is null counts as absent.",
+        },
+        "paths": {
+            route.path: {method.lower(): _operation(route, contents) for method in route.methods}
+            for route in ROUTES
+        },
+        "components": {
+            "schemas": components,
+            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+        },
+    }
+
+
+def _operation(route: Route, contents: dict[Any, dict[str, Any]]) -> dict[str, Any]:
+    replies = contents.get(route.reply, {"text/plain": {}})
+    if "stream" in getattr(route.body, "__struct_fields__", ()):
+        replies = replies | {"text/event-stream": {}}
+    operation: dict[str, Any] = {
+        "summary": route.summary,
+        "responses": {
+            "200": {"description": "The reply", "content": replies},
+            "default": {"description": "An error", "content": contents[ErrorReply]},
+        },
+    }
+    if route.body is not None:
+        operation["requestBody"] = {"required": True, "content": contents[route.body]}
+    if route.access != "open":
+        operation["security"] = [{}, {"key": []}]  # a server without keys needs none
+    return operation

@@ -1,0 +1,80 @@
+"""The one request that every dialect becomes, and the events that every reply is rendered from."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+from msgspec import Struct
+
+from logitline.errors import RequestError
+from logitline_protocol.lines import Begin, Params, Scores
+
+CONTEXT_EXCEEDED = "context_length_exceeded"
+
+# A dialect's names for the BGEN keys, and for "prompt", "max_new", "n" and "stops".
+Fields = Mapping[str, str]
+
+
+class TextRules(Struct, frozen=True):
+    stops: tuple[str, ...] = ()
+    keep_stop: bool = False
+    skip_special: bool = True
+
+
+class Item(Struct):
+    """One prompt and all that is asked of it. It gives `n` choices: samples, or beams."""
+
+    ids: list[int]
+    max_new: int | None  # None runs to the end of the context
+    params: Params
+    n: int = 1
+    text: TextRules = TextRules()
+    name: str = ""  # for aborting it
+
+
+class Request(Struct):
+    """Items that passed validation, and the sequences that serve them."""
+
+    items: list[Item]
+    begins: list[Begin]
+    fields: Fields
+    width: int  # the most values that one position of the reply has
+
+
+class Finish(Struct):
+    reason: Literal["stop", "length", "abort"]
+    matched: str | int | None = None  # the stop string or stop token
+    cached: int = 0
+    compiled: int = 0
+    beam_score: float | None = None
+    cumulative_logprob: float | None = None
+
+
+class Delta(Struct):
+    """What is new in one choice. A plain reply is one Delta for each choice."""
+
+    choice: int  # prompt-major
+    item: int
+    text: str
+    ids: list[int]
+    offsets: list[int]  # where each token starts in the choice's whole text, in characters
+    scores: list[Scores]  # empty unless logprobs were asked for
+    prompt_scores: list[Scores] | None  # from `prompt_start` on; None in all but a choice's first Delta
+    finish: Finish | None
+
+
+class Usage(Struct):
+    prompt: int = 0  # each prompt counts once, whatever its n
+    completion: int = 0
+    cached: int = 0
+
+
+def in_dialect(error: RequestError, fields: Fields) -> RequestError:
+    """The same error, naming the field that the client wrote."""
+    key = error.param or error.code
+    if error.status != 400 or key is None or (error.param is None and key not in fields):
+        return error
+    field = fields.get(key, key)
+    named = error.code == CONTEXT_EXCEEDED or f"`{field}`" in error.message
+    return RequestError(
+        error.message if named else f"`{field}`: {error.message}", param=field, code=error.code
+    )

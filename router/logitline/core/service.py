@@ -1,0 +1,102 @@
+"""The router without HTTP: what the dialects need to know, and the way to the fleet."""
+
+from pathlib import Path
+
+from logitline.config import Config
+from logitline.core import validate
+from logitline.core.generation import Generation
+from logitline.core.request import Fields, Item, Request, in_dialect
+from logitline.core.tokenizer import load_tokenizer
+from logitline.errors import RequestError
+from logitline.fleet import Fleet
+from logitline_protocol.lines import Ready
+
+# A text up to this many characters is always tokenized, so that an overflow can state its length.
+_ALWAYS_TOKENIZED = 1_000_000
+
+
+class Service:
+    """`start` and `abort` belong to the fleet's event loop. The rest only reads, from any thread."""
+
+    def __init__(self, config: Config, fleet: Fleet) -> None:
+        self.fleet = fleet
+        self.tokenizer = load_tokenizer(config.model)
+        self._running: set[Generation] = set()
+
+    @property
+    def config(self) -> Config:
+        return self.fleet.config
+
+    @property
+    def model_name(self) -> str:
+        return self.config.served_model_name or self.config.model
+
+    @property
+    def declared(self) -> Ready:
+        declared = self.fleet.declared
+        if declared is None:
+            raise RequestError("The model is still loading.", status=503, code="starting", retry_after=1)
+        return declared
+
+    def check_model(self, name: str | None) -> None:
+        if name not in (None, self.model_name, self.config.model):
+            raise RequestError(
+                f"`model`: this server has `{self.model_name}`, not `{str(name)[:200]}`.",
+                param="model",
+                status=404,
+                code="model_not_found",
+            )
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        context = self.declared.ctx
+        if len(text) > max(_ALWAYS_TOKENIZED, context * self.tokenizer.vocabulary.longest):
+            raise validate.context_exceeded(context, f"the text has {len(text)} characters")
+        return self.tokenizer.encode(text, add_special_tokens)
+
+    def decode(self, ids: list[int]) -> str:
+        most = max(_ALWAYS_TOKENIZED, self.declared.ctx)
+        if len(ids) > most:
+            raise RequestError(f"`tokens`: {len(ids)} is above the limit of {most}.", param="tokens")
+        validate.check_ids(ids, self.declared.vocab, "tokens")
+        return self.tokenizer.decode(ids)
+
+    def prompt_ids(self, prompt: str | list[int], add_special_tokens: bool = True) -> list[int]:
+        """Refuses a prompt that cannot fit before the next one of a batch is tokenized."""
+        ids = self.encode(prompt, add_special_tokens) if isinstance(prompt, str) else prompt
+        validate.check_prompt_length(len(ids), self.declared.ctx)
+        return ids
+
+    def processor_named(self, name: str) -> str:
+        """The registered name of a processor, given that name or the name of its class."""
+        specs = self.config.processors
+        registered = self.declared.processors.union(specs)
+        if name in registered:
+            return name
+        for known, spec in specs.items():
+            if name == (Path(spec).stem if spec.endswith(".pickle") else spec.rpartition(":")[2]):
+                return known
+        if name.lstrip().startswith("{"):
+            problem = "This server runs no pickled code from a request: send a processor's name."
+        elif registered:
+            problem = f"No such processor is registered, only {', '.join(sorted(registered))}."
+        else:
+            problem = "No processor is registered, so this feature is off."
+        raise RequestError(
+            f"{problem} Register the class with `--processor NAME=module:Class`, under [processors] in the "
+            "config, or with Engine(processors=...).",
+            param="processor",
+        )
+
+    def plan(self, items: list[Item], fields: Fields) -> Request:
+        return validate.plan(items, fields, self.config.limits, self.declared)
+
+    def start(self, request: Request) -> Generation:
+        try:
+            ticket = self.fleet.submit(request.begins)
+        except RequestError as error:
+            raise in_dialect(error, request.fields) from None
+        return Generation(request, ticket, self.tokenizer.vocabulary, self._running)
+
+    def abort(self, name: str) -> bool:
+        """Returns whether a running request had that name."""
+        return sum(generation.abort(name) for generation in tuple(self._running)) > 0

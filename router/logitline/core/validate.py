@@ -1,0 +1,127 @@
+"""Check items against the limits and the model, and turn them into sequences."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from logitline.core.request import CONTEXT_EXCEEDED, Fields, Item, Request
+from logitline.errors import RequestError
+from logitline.limits import Limits
+from logitline_protocol.lines import Begin, Params, Ready
+
+
+def plan(items: list[Item], fields: Fields, limits: Limits, model: Ready) -> Request:
+    """Raises a RequestError whose `param` is a key of Fields."""
+    check_limit(sum(item.n for item in items), limits, "max_sequences", "n")
+    begins: list[Begin] = []
+    values = width = 0
+    checked: Params | None = None
+    for item in items:
+        params = item.params
+        max_new = _fit_context(len(item.ids), item.max_new, model.ctx)
+        check_ids(item.ids, model.vocab, "prompt")
+        if params is not checked:
+            _check_options(item, max_new, limits, model.vocab)
+            checked = params
+        output_width = _values_per_position(params.logprobs, params)
+        prompt_width = _values_per_position(params.prompt_logprobs, params)
+        width = max(width, output_width, prompt_width)
+        values += item.n * (max_new * output_width + (len(item.ids) - params.prompt_start) * prompt_width)
+        begins.append(Begin(len(begins), max_new, item.ids, params))
+        if not params.beams:
+            for choice in range(1, item.n):
+                begins.append(Begin(len(begins), max_new, item.ids, replace(params, choice=choice)))
+    if values > limits.max_logprob_values:
+        raise RequestError(
+            f"The reply could hold {values} logprobs, above the limit of {limits.max_logprob_values} "
+            "(max_logprob_values). Ask for fewer prompts, tokens or alternatives.",
+            param="logprobs" if items[0].params.logprobs is not None else "prompt_logprobs",
+        )
+    return Request(items, begins, fields, width)
+
+
+def check_limit(count: int, limits: Limits, limit: str, param: str) -> None:
+    if count > getattr(limits, limit):
+        raise RequestError(f"{count} is above the limit of {getattr(limits, limit)} ({limit}).", param=param)
+
+
+def check_ids(ids: Sequence[int], vocab: int, param: str) -> None:
+    if ids and not (min(ids) >= 0 and max(ids) < vocab):
+        stranger = next(token for token in ids if not 0 <= token < vocab)
+        raise RequestError(f"Token id {stranger} is outside the vocabulary, 0 to {vocab - 1}.", param=param)
+
+
+def context_exceeded(context: int, detail: str) -> RequestError:
+    return RequestError(
+        f"This model's maximum context length is {context} tokens, but {detail}.",
+        param="prompt",
+        code=CONTEXT_EXCEEDED,
+    )
+
+
+def check_prompt_length(length: int, context: int) -> None:
+    if length == 0:
+        raise RequestError("A prompt needs at least one token.", param="prompt")
+    if length > context:
+        raise context_exceeded(context, f"the prompt has {length} tokens")
+
+
+def _fit_context(length: int, max_new: int | None, context: int) -> int:
+    check_prompt_length(length, context)
+    if max_new is None:
+        return max(context - length, 1)
+    # Evaluation clients score a prompt that fills the context by asking for one token.
+    if max_new > 1 and length + max_new > context:
+        raise context_exceeded(
+            context, f"you asked for {length + max_new}: {length} in the prompt and {max_new} for the output"
+        )
+    return max_new
+
+
+def _values_per_position(top: int | None, params: Params) -> int:
+    return 0 if top is None else 1 + top + len(params.ids)
+
+
+def _check_options(item: Item, max_new: int, limits: Limits, vocab: int) -> None:
+    params = item.params
+    check_limit(item.n, limits, "max_n", "n")
+    if stops := item.text.stops:
+        check_limit(len(stops), limits, "max_stop_strings", "stops")
+        check_limit(max(map(len, stops)), limits, "max_stop_length", "stops")
+    check_limit(len(params.ids), limits, "max_named_ids", "ids")
+    check_ids(params.ids, vocab, "ids")
+    check_ids(params.allowed, vocab, "allowed")
+    check_ids(params.stop_ids, vocab, "stop_ids")
+    check_ids([token for token, _ in params.bias], vocab, "bias")
+    if params.min_tokens > max_new:
+        raise RequestError(
+            f"{params.min_tokens} is more than the {max_new} tokens that the output may have.",
+            param="min_tokens",
+        )
+    if params.beams:
+        _check_beams(params, max_new)
+
+
+def _check_beams(params: Params, max_new: int) -> None:
+    conflicts = {
+        "max_new": max_new == 0,
+        "temperature": params.temperature not in (0, 1),
+        "top_k": params.top_k != 0,
+        "top_p": params.top_p != 1,
+        "min_p": params.min_p != 0,
+        "repetition_penalty": params.repetition_penalty != 1,
+        "frequency_penalty": params.frequency_penalty != 0,
+        "presence_penalty": params.presence_penalty != 0,
+        "bias": params.bias,
+        "allowed": params.allowed,
+        "processor": params.processor,
+        "grammar": params.grammar_kind,
+        "mode": params.mode != "raw",
+    }
+    for key, conflict in conflicts.items():
+        if conflict:
+            raise RequestError(
+                "This value cannot be combined with `use_beam_search`, which extends the prompt by the "
+                "model's raw logprobs alone. Leave one of the two out.",
+                param=key,
+            )

@@ -1,0 +1,79 @@
+"""What the HTTP routes and Engine need from a dialect."""
+
+import asyncio
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Self, TypeVar
+
+from logitline.core import Service
+from logitline.core.generation import Generation
+from logitline.core.request import Delta, Fields, Request, in_dialect
+from logitline.errors import RequestError
+
+Result = TypeVar("Result")
+
+# Each is a few milliseconds of work. Anything larger goes to a thread, so that other streams keep flowing.
+SMALL_BODY = 8192
+SMALL_REPLY = 10_000
+
+
+class Call(ABC):
+    """One request in one dialect. Making it and rendering it may happen on any thread."""
+
+    schema: ClassVar[type]
+    reply_schema: ClassVar[Any]
+    multiplies_body: ClassVar[bool] = False  # a small body can still mean much tokenizing
+
+    request: Request
+    stream = False
+
+    @abstractmethod
+    def __init__(self, service: Service, body: Any) -> None: ...
+
+    @classmethod
+    def read(cls, service: Service, body: Any) -> Self:
+        try:
+            return cls(service, body)
+        except RequestError as error:
+            raise in_dialect(error, cls.fields(body)) from None
+
+    @staticmethod
+    @abstractmethod
+    def fields(body: Any) -> Fields:
+        """Which field of this body stands for each internal key."""
+
+    @abstractmethod
+    def reply(self, deltas: list[Delta], generation: Generation) -> Any: ...
+
+    def chunks(self, deltas: list[Delta], generation: Generation) -> Sequence[object]:
+        """The frames of a stream for these events."""
+        return ()
+
+    def last_chunks(self, generation: Generation) -> Sequence[object]:
+        return ()
+
+    def is_large(self, deltas: list[Delta]) -> bool:
+        items = self.request.items
+        positions = 0
+        for delta in deltas:
+            positions += len(delta.ids) + (delta.prompt_scores is not None and len(items[delta.item].ids))
+        return positions * (self.request.width + 1) > SMALL_REPLY
+
+
+async def perform(large: bool, work: Callable[..., Result], *arguments: object) -> Result:
+    return await asyncio.to_thread(work, *arguments) if large else work(*arguments)
+
+
+def new_id(prefix: str = "") -> str:
+    return prefix + secrets.token_hex(16)
+
+
+def new_weight_version(given: str | int | None) -> str:
+    """Weights without a name get one, since replies from different weights must not share a version."""
+    return new_id()[:12] if given is None else str(given)
+
+
+def new_seed() -> int:
+    """Below 2^53, so that JavaScript can send it back."""
+    return secrets.randbits(53)

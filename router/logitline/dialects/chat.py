@@ -1,0 +1,188 @@
+"""POST /v1/chat/completions."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from logitline.core import Service
+from logitline.core.generation import Generation
+from logitline.core.request import Delta, Fields
+from logitline.dialects.openai import (
+    Choice,
+    OpenAIBody,
+    OpenAICall,
+    Reply,
+    alternatives,
+    token_usage,
+)
+from logitline.dialects.sampling import Count, Strict
+from logitline.errors import RequestError
+from logitline_protocol.lines import Scores
+
+
+class TextPart(Strict, tag="text"):
+    text: str
+
+
+class Message(Strict, kw_only=True):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str | list[TextPart] = ""
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: tuple[Any, ...] = ()
+    # These change nothing. The SDK's own messages, sent back as history, have the last two.
+    type: Any = None
+    annotations: Any = None
+    parsed: Any = None
+
+    def for_template(self) -> dict[str, str]:
+        if self.tool_calls:
+            raise RequestError("Tool calls are not supported.", param="tool_calls")
+        content = self.content
+        message = {
+            "role": self.role,
+            "content": content if isinstance(content, str) else "\n".join(part.text for part in content),
+            "name": self.name,
+            "reasoning_content": self.reasoning_content,
+        }
+        return {key: value for key, value in message.items() if value is not None}
+
+
+class ChatBody(OpenAIBody, kw_only=True):
+    messages: Annotated[list[Message], Meta(min_length=1)]
+    max_completion_tokens: Count | None = None
+    logprobs: bool = False
+    top_logprobs: Count = 0
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] | None = None
+    # Without tools, these change nothing.
+    tool_choice: Literal["none", "auto"] = "none"
+    parallel_tool_calls: bool = True
+
+
+class Alternative(Struct, omit_defaults=True, gc=False):
+    token: str
+    logprob: float
+    bytes: tuple[int, ...]
+    id: int | None = None  # with return_token_ids
+
+
+class TokenLogprob(Struct, omit_defaults=True):
+    token: str
+    logprob: float
+    bytes: tuple[int, ...]
+    top_logprobs: list[Alternative]
+    id: int | None = None  # with return_token_ids, as is the rank
+    rank: int | None = None
+
+
+class ChatLogprobs(Struct):
+    content: list[TokenLogprob]
+
+
+class Answer(Struct, omit_defaults=True):
+    content: str
+    role: Literal["assistant"] | None = None
+
+
+class ChatChoice(Choice, kw_only=True):
+    message: Answer
+    logprobs: ChatLogprobs | None
+
+
+class ChatChunkChoice(Choice, kw_only=True):
+    delta: Answer
+    logprobs: ChatLogprobs | None
+
+
+class ChatCall(OpenAICall):
+    schema = ChatBody
+    reply_schema = Reply[ChatChoice]
+    id_prefix = "chatcmpl-"
+    reply_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(self, service: Service, body: ChatBody) -> None:
+        super().__init__(service, body)
+        if body.top_logprobs and not body.logprobs:
+            raise RequestError("This needs `logprobs: true`.", param="top_logprobs")
+        if body.continue_final_message and body.add_generation_prompt:
+            raise RequestError(
+                "This cannot be combined with `add_generation_prompt`.", param="continue_final_message"
+            )
+        text = service.tokenizer.render_chat(
+            [message.for_template() for message in body.messages],
+            add_generation_prompt=body.add_generation_prompt is not False and not body.continue_final_message,
+            continue_final_message=body.continue_final_message,
+            variables=body.chat_template_kwargs,
+        )
+        self._top = body.top_logprobs if body.logprobs or body.logprob_token_ids else None
+        self._opened = False
+        self._plan(
+            [service.prompt_ids(text, add_special_tokens=False)],  # the template has written them
+            body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
+            self._top,
+            body.prompt_logprobs,
+        )
+
+    @staticmethod
+    def fields(body: ChatBody) -> Fields:
+        return {
+            **OpenAICall.fields(body),
+            "prompt": "messages",
+            "logprobs": "top_logprobs" if body.top_logprobs else "logprobs",
+            "max_new": "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens",
+        }
+
+    def reply(self, deltas: list[Delta], generation: Generation) -> Reply[ChatChoice]:
+        choices = [
+            self._choice(
+                ChatChoice, delta, message=Answer(delta.text, "assistant"), logprobs=self._logprobs(delta)
+            )
+            for delta in deltas
+        ]
+        reply = self._envelope(choices, generation, token_usage(generation))
+        reply.prompt_token_ids, reply.prompt_logprobs = self._prompt_extensions(deltas[0])
+        return reply
+
+    def chunks(self, deltas: list[Delta], generation: Generation) -> Sequence[object]:
+        chunks = [] if self._opened else self._role_chunks(deltas[0], generation)
+        self._opened = True
+        for delta in deltas:
+            choice = self._choice(
+                ChatChunkChoice, delta, delta=Answer(delta.text), logprobs=self._logprobs(delta)
+            )
+            chunks.append(self._envelope([choice], generation))
+        return chunks
+
+    def _role_chunks(self, first: Delta, generation: Generation) -> list[Reply[ChatChunkChoice]]:
+        """All at once, since the SDK's stream helper numbers choices in the order that it meets them."""
+        role = Answer("", "assistant")
+        choices = (
+            ChatChunkChoice(index=index, delta=role, logprobs=None, finish_reason=None, matched_stop=None)
+            for index in range(self._options.n)
+        )
+        chunks = [self._envelope([choice], generation) for choice in choices]
+        chunks[0].prompt_token_ids, chunks[0].prompt_logprobs = self._prompt_extensions(first)
+        return chunks
+
+    def _logprobs(self, delta: Delta) -> ChatLogprobs | None:
+        if self._top is None:
+            return None
+        return ChatLogprobs(
+            [self._entry(*pair, self._top) for pair in zip(delta.ids, delta.scores, strict=True)]
+        )
+
+    def _entry(self, token: int, scores: Scores, k: int) -> TokenLogprob:
+        labels, piece = self._labels, self._service.tokenizer.vocabulary.piece
+        with_ids = self._options.return_token_ids
+        top = [
+            Alternative(labels[other], logprob, tuple(piece(other)), other if with_ids else None)
+            for other, logprob in alternatives(scores, k).items()
+        ]
+        entry = TokenLogprob(labels[token], scores.logprob, tuple(piece(token)), top)
+        if with_ids:
+            entry.id, entry.rank = token, scores.rank
+        return entry

@@ -1,0 +1,161 @@
+"""POST /v1/decisions and Engine.decide: predicates, choices and graded scores over one input."""
+
+import math
+
+from msgspec import Struct
+
+from logitline.core import Service
+from logitline.core.generation import Generation
+from logitline.core.labels import (
+    Label,
+    label_items,
+    label_logprobs,
+    sequences_needed,
+    softmax,
+    without_extensions,
+)
+from logitline.core.request import Delta, Fields
+from logitline.core.validate import check_limit
+from logitline.dialects.call import Call
+from logitline.dialects.decisions_body import (
+    ChoiceQuestion,
+    DecisionBody,
+    Predicate,
+    Question,
+    conversation,
+    label_texts,
+    question_prompt,
+)
+from logitline.errors import RequestError
+
+_FIELDS = {"prompt": "input"} | dict.fromkeys(("n", "ids", "logprobs", "prompt_logprobs"), "questions")
+
+
+class OptionProbability(Struct):
+    value: str | bool
+    probability: float
+
+
+class LevelProbability(Struct):
+    value: int
+    label: str
+    probability: float
+
+
+class Answered(Struct):
+    name: str | None
+    label_mass: float  # how much of the model's probability fell on the labels at all
+
+
+class PredicateAnswer(Answered, tag="predicate"):
+    probability: float
+
+
+class ChoiceAnswer(Answered, tag="choice"):
+    choice: str | bool
+    confidence: float
+    probabilities: list[OptionProbability]
+
+
+class ScoreAnswer(Answered, tag="score"):
+    score: float
+    confidence: float
+    probabilities: list[LevelProbability]
+
+
+Answer = PredicateAnswer | ChoiceAnswer | ScoreAnswer
+
+
+class InputDetails(Struct):
+    cached_tokens: int
+    cache_write_tokens: int
+
+
+class OutputDetails(Struct):
+    reasoning_tokens: int = 0
+
+
+class DecisionUsage(Struct):
+    input_tokens: int
+    input_tokens_details: InputDetails
+    output_tokens: int
+    output_tokens_details: OutputDetails
+    total_tokens: int
+
+
+class Decision(Struct):
+    answers: list[Answer]
+    model: str
+    usage: DecisionUsage
+    system_fingerprint: str
+    weight_version: str
+
+
+class DecisionCall(Call):
+    schema = DecisionBody
+    reply_schema = Decision
+    multiplies_body = True
+
+    def __init__(self, service: Service, body: DecisionBody) -> None:
+        service.check_model(body.model)
+        self._model = service.model_name
+        self._questions = [(question, _labels(service, question)) for question in body.questions]
+        sequences = sum(sequences_needed(labels) for _, labels in self._questions)
+        check_limit(sequences, service.config.limits, "max_sequences", "questions")
+        tokenizer, messages = service.tokenizer, conversation(body.input)
+        items = []
+        for question, labels in self._questions:
+            text = question_prompt(tokenizer, messages, question)
+            prompt = service.prompt_ids(text, add_special_tokens=not tokenizer.has_chat_template)
+            items += label_items(prompt, labels, body.cache_salt)
+        self.request = service.plan(items, _FIELDS)
+
+    @staticmethod
+    def fields(body: DecisionBody) -> Fields:
+        return _FIELDS
+
+    def reply(self, deltas: list[Delta], generation: Generation) -> Decision:
+        results = iter(deltas)
+        answers = [
+            _answer(question, without_extensions(labels, label_logprobs(labels, results)))
+            for question, labels in self._questions
+        ]
+        counted = generation.usage()
+        usage = DecisionUsage(
+            input_tokens=counted.prompt,
+            input_tokens_details=InputDetails(counted.cached, counted.prompt - counted.cached),
+            output_tokens=counted.completion,
+            output_tokens_details=OutputDetails(),
+            total_tokens=counted.prompt + counted.completion,
+        )
+        return Decision(answers, self._model, usage, generation.fingerprint, generation.weight_version)
+
+
+def _labels(service: Service, question: Question) -> list[Label]:
+    texts = label_texts(question)
+    space = "" if service.tokenizer.has_chat_template else " "  # after "Answer:"
+    labels = [tuple(service.encode(space + text, add_special_tokens=False)) for text in texts]
+    if not all(texts) or not all(labels) or len(set(labels)) < len(labels):
+        raise RequestError("The options of a question must differ and must not be empty.", param="questions")
+    return labels
+
+
+def _answer(question: Question, logprobs: list[float]) -> Answer:
+    mass = min(math.fsum(map(math.exp, logprobs)), 1.0)
+    probabilities = softmax(logprobs)
+    confidence = max(probabilities)
+    if isinstance(question, Predicate):
+        return PredicateAnswer(question.name, mass, probabilities[0])
+    if isinstance(question, ChoiceQuestion):
+        options = [
+            OptionProbability(o.value, p) for o, p in zip(question.choices, probabilities, strict=True)
+        ]
+        return ChoiceAnswer(
+            question.name, mass, options[probabilities.index(confidence)].value, confidence, options
+        )
+    levels = [
+        LevelProbability(value, level.label, probabilities[value])
+        for value, level in enumerate(question.levels)
+    ]
+    score = math.fsum(level.value * level.probability for level in levels)
+    return ScoreAnswer(question.name, mass, score, confidence, levels)

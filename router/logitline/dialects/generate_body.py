@@ -1,0 +1,174 @@
+"""Read a /generate body, whose options may be one for all prompts or one for each."""
+
+from typing import Annotated, Any, cast
+
+from msgspec import Meta, Struct, field
+from msgspec.structs import replace
+
+from logitline.core import Service
+from logitline.core.request import Fields, Item, TextRules
+from logitline.core.validate import check_limit
+from logitline.dialects.call import new_id, new_seed
+from logitline.dialects.prompts import Prompt, Prompts, as_batch, is_batch
+from logitline.dialects.sampling import (
+    SAMPLING_FIELDS,
+    Count,
+    ModeName,
+    Name,
+    Sampling,
+    Seed,
+    Strict,
+    one_grammar,
+)
+from logitline.errors import RequestError
+
+_Start = Annotated[int, Meta(ge=-1)]
+_PER_PROMPT = (
+    "sampling_params",
+    "return_logprob",
+    "logprob_start_len",
+    "top_logprobs_num",
+    "token_ids_logprob",
+    "custom_logit_processor",
+    "rid",
+)
+
+_FIELDS: Fields = {
+    **SAMPLING_FIELDS,
+    "grammar": "json_schema",
+    "grammar_kind": "json_schema",
+    "ids": "token_ids_logprob",
+    "logprobs": "return_logprob",
+    "max_new": "max_new_tokens",
+    "min_tokens": "min_new_tokens",
+    "prompt_logprobs": "logprob_start_len",
+    "prompt_start": "logprob_start_len",
+}
+
+
+class SamplingParams(Sampling, kw_only=True):
+    max_new_tokens: Count = 128
+    min_new_tokens: Count = 0
+    no_stop_trim: bool = False
+    json_schema: str | None = None
+    regex: str | None = None
+    sampling_seed: Seed | None = None
+
+
+class GenerateBody(Strict, kw_only=True):
+    text: str | list[str] | None = None
+    input_ids: list[int | list[int]] | None = None
+    sampling_params: SamplingParams | list[SamplingParams] = field(default_factory=SamplingParams)
+    return_logprob: bool | list[bool] = False
+    logprob_start_len: _Start | list[_Start | None] = -1
+    top_logprobs_num: Count | list[Count | None] = 0
+    token_ids_logprob: list[int | list[int] | None] = field(default_factory=list)
+    return_text_in_logprobs: bool = False
+    logprobs_mode: ModeName | None = None
+    custom_logit_processor: str | list[str | None] | None = None
+    cache_salt: Name = ""
+    rid: Name | list[Name] | None = None
+    stream: bool = False
+    model: str | None = None
+    # These change nothing.
+    user: Any = None
+    metadata: Any = None
+
+    def is_batch(self) -> bool:
+        return is_batch(self._prompts())
+
+    def prompts(self) -> list[Prompt]:
+        return as_batch(self._prompts())
+
+    def fields(self) -> Fields:
+        names = {**_FIELDS, "prompt": "text" if self.input_ids is None else "input_ids"}
+        if self.top_logprobs_num:
+            names["logprobs"] = "top_logprobs_num"
+        if getattr(self.sampling_params, "regex", None) is not None:
+            names["grammar"] = names["grammar_kind"] = "regex"
+        return names
+
+    def per_prompt_options(self) -> dict[str, list[Any]]:
+        """The options that were given as one value for each prompt."""
+        count = len(self.prompts())
+        options = {name: value for name in _PER_PROMPT if isinstance(value := getattr(self, name), list)}
+        if all(isinstance(token, int) for token in self.token_ids_logprob):
+            del options["token_ids_logprob"]
+        elif any(isinstance(token, int) for token in self.token_ids_logprob):
+            raise RequestError("Token ids cannot be mixed with lists.", param="token_ids_logprob")
+        for name, values in options.items():
+            if len(values) != count:
+                raise RequestError(f"This has {len(values)} entries for {count} prompts.", param=name)
+        return options
+
+    def split(self) -> list["GenerateBody"]:
+        """One body for each prompt, with that prompt's options."""
+        options = self.per_prompt_options()
+        asked = options.get("return_logprob", [self.return_logprob])
+        for name in ("top_logprobs_num", "token_ids_logprob"):
+            if any(options.get(name, [getattr(self, name)])) and not any(asked):
+                raise RequestError("This needs `return_logprob`.", param=name)
+        source = "text" if self.input_ids is None else "input_ids"
+        return [
+            replace(self, **{source: prompt}, **_options_of(index, options))
+            for index, prompt in enumerate(self.prompts())
+        ]
+
+    def _prompts(self) -> Prompts:
+        if (self.text is None) == (self.input_ids is None):
+            raise RequestError("Give either `text` or `input_ids`.", param="text")
+        return cast(Prompts, self.input_ids if self.text is None else self.text)
+
+
+class Row(Struct):
+    """One prompt of a batch."""
+
+    item: Item
+    seed: int
+    logprob_start: int  # the first prompt position with an entry; the prompt's length for none
+
+
+def read_rows(service: Service, body: GenerateBody) -> list[Row]:
+    check_limit(len(body.prompts()), service.config.limits, "max_prompts", "prompt")
+    return [_row(service, single) for single in body.split()]
+
+
+def _options_of(index: int, options: dict[str, list[Any]]) -> dict[str, Any]:
+    absent = GenerateBody()
+    chosen = {
+        name: getattr(absent, name) if values[index] is None else values[index]
+        for name, values in options.items()
+    }
+    if chosen.get("return_logprob") is False:
+        chosen |= {"top_logprobs_num": 0, "token_ids_logprob": []}
+    return chosen
+
+
+def _row(service: Service, body: Any) -> Row:
+    """`body` is a GenerateBody in which no option is a list of per-prompt values any more."""
+    sampling: SamplingParams = body.sampling_params
+    ids = service.prompt_ids(body.input_ids if body.text is None else body.text)
+    start = body.logprob_start_len if body.return_logprob and body.logprob_start_len >= 0 else len(ids)
+    if start > len(ids):
+        raise RequestError(f"{start} is past the prompt's {len(ids)} tokens.", param="logprob_start_len")
+    scores_prompt = start + 1 < len(ids)
+    # Trainers repeat a prompt in one batch and expect different samples, so each gets its own seed.
+    seed = new_seed() if sampling.sampling_seed is None else sampling.sampling_seed
+    params = sampling.params(
+        service,
+        seed=seed,
+        named_mode=body.logprobs_mode,
+        default_mode=service.config.logprobs_mode or "scaled",
+        processor=body.custom_logit_processor,
+        grammar=one_grammar("regex", sampling.json_schema, sampling.regex),
+        min_tokens=sampling.min_new_tokens,
+        logprobs=body.top_logprobs_num if body.return_logprob else None,
+        ids=tuple(body.token_ids_logprob),
+        prompt_logprobs=body.top_logprobs_num if scores_prompt else None,
+        prompt_start=start + 1 if scores_prompt else 1,
+        salt=body.cache_salt,
+    )
+    text = TextRules(sampling.stops(), sampling.no_stop_trim, sampling.skip_special_tokens)
+    return Row(
+        Item(ids, sampling.max_new_tokens, params, sampling.n, text, body.rid or new_id()), seed, start
+    )

@@ -1,0 +1,234 @@
+"""What /v1/completions and /v1/chat/completions have in common."""
+
+import time
+from collections.abc import Sequence
+from typing import Annotated, Any, Generic, Literal, TypeVar
+
+from msgspec import Meta, Struct
+
+from logitline.core import Service
+from logitline.core.generation import Generation
+from logitline.core.request import Delta, Fields, Item, TextRules
+from logitline.core.vocabulary import Labels
+from logitline.dialects import prompt_logprobs
+from logitline.dialects.call import Call, new_id, new_seed
+from logitline.dialects.prompt_logprobs import PackedLogprobs, PromptEntries
+from logitline.dialects.sampling import SAMPLING_FIELDS, Count, ModeName, Name, Sampling, Seed, Strict
+from logitline.dialects.structured import ResponseFormat, StructuredOutputs, requested_grammar
+from logitline.errors import RequestError
+from logitline_protocol.lines import Mode, Scores
+
+_FIELDS: Fields = {
+    **SAMPLING_FIELDS,
+    "beams": "use_beam_search",
+    "beam_stops": "stop",
+    "grammar": "response_format",
+    "grammar_kind": "response_format",
+    "ids": "logprob_token_ids",
+    "max_new": "max_tokens",
+}
+
+
+class StreamOptions(Strict, kw_only=True):
+    include_usage: bool = False
+    include_obfuscation: bool = False
+
+
+class OpenAIBody(Sampling, kw_only=True):
+    model: str | None = None
+    max_tokens: Count | None = None
+    min_tokens: Count = 0
+    seed: Seed | None = None
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    include_stop_str_in_output: bool = False
+    cache_salt: Name = ""
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    logprob_token_ids: tuple[int, ...] = ()
+    logprobs_mode: ModeName | None = None
+    prompt_logprobs: Count | None = None
+    prompt_logprobs_format: Literal["entries", "base64"] = "entries"
+    use_beam_search: bool = False
+    length_penalty: Annotated[float, Meta(ge=-8, le=8)] = 1.0
+    custom_logit_processor: str | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    best_of: int | None = None
+    tools: tuple[Any, ...] = ()
+    # These change nothing.
+    user: Any = None
+    metadata: Any = None
+    store: Any = None
+    service_tier: Any = None
+    safety_identifier: Any = None
+
+
+class CachedTokens(Struct):
+    cached_tokens: int
+
+
+class TokenUsage(Struct):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: CachedTokens
+
+
+class Choice(Struct, kw_only=True, omit_defaults=True):
+    index: int
+    finish_reason: Literal["stop", "length", "abort"] | None
+    matched_stop: str | int | None
+    token_ids: list[int] | None = None
+    cumulative_logprob: float | None = None
+    beam_score: float | None = None
+
+
+ChoiceType = TypeVar("ChoiceType")
+
+
+class Reply(Struct, Generic[ChoiceType], kw_only=True, omit_defaults=True):
+    id: str
+    object: str
+    created: int
+    model: str
+    choices: list[ChoiceType]
+    system_fingerprint: str
+    weight_version: str
+    seed: int
+    logprobs_mode: Mode
+    usage: TokenUsage | None = None
+    # A chat has one prompt, so these are here. A completion has them on each choice.
+    prompt_token_ids: list[int] | None = None
+    prompt_logprobs: PromptEntries | PackedLogprobs | None = None
+
+
+def token_usage(generation: Generation) -> TokenUsage:
+    usage = generation.usage()
+    return TokenUsage(
+        usage.prompt, usage.completion, usage.prompt + usage.completion, CachedTokens(usage.cached)
+    )
+
+
+def alternatives(scores: Scores, k: int) -> dict[int, float]:
+    """The top k, best first, and then the named ids that are not among them."""
+    found = dict(zip(scores.top_ids[:k], scores.top_logprobs, strict=False))
+    if scores.named_ids:
+        found.update(zip(scores.named_ids, scores.named_logprobs, strict=True))
+    return found
+
+
+class OpenAICall(Call):
+    id_prefix: str
+    reply_object: str
+    chunk_object: str
+
+    def __init__(self, service: Service, body: OpenAIBody) -> None:
+        service.check_model(body.model)
+        if body.tools:
+            raise RequestError("Tool calls are not supported.", param="tools")
+        if body.best_of not in (None, 1, body.n):
+            raise RequestError("Only 1 or the value of `n` is supported.", param="best_of")
+        if body.length_penalty != 1 and not body.use_beam_search:
+            raise RequestError("This needs `use_beam_search`.", param="length_penalty")
+        if body.prompt_logprobs_format != "entries" and body.prompt_logprobs is None:
+            raise RequestError("This needs `prompt_logprobs`.", param="prompt_logprobs_format")
+        self.stream = body.stream
+        self._service = service
+        self._options = body
+        self._id = new_id(self.id_prefix)
+        self._created = int(time.time())
+        self._model = service.model_name
+        self._seed = new_seed() if body.seed is None else body.seed
+        self._labels = Labels() if body.return_tokens_as_token_ids else service.tokenizer.vocabulary.labels
+
+    @staticmethod
+    def fields(body: Any) -> Fields:
+        if body.structured_outputs:
+            return {**_FIELDS, "grammar": "structured_outputs", "grammar_kind": "structured_outputs"}
+        return _FIELDS
+
+    def _plan(
+        self,
+        prompts: list[list[int]],
+        max_new: int | None,
+        top: int | None,
+        prompt_top: int | None,
+    ) -> None:
+        body, service = self._options, self._service
+        beams = body.use_beam_search
+        stops = body.stops()
+        params = body.params(
+            service,
+            seed=self._seed,
+            named_mode=body.logprobs_mode,
+            default_mode="raw" if beams else service.config.logprobs_mode or "raw",
+            processor=body.custom_logit_processor,
+            grammar=requested_grammar(body.response_format, body.structured_outputs),
+            min_tokens=body.min_tokens,
+            logprobs=top,
+            ids=body.logprob_token_ids,
+            prompt_logprobs=prompt_top,
+            beams=body.n if beams else 0,
+            length_penalty=body.length_penalty,
+            beam_stops=stops if beams else (),
+            salt=body.cache_salt,
+        )
+        text = TextRules(stops, body.include_stop_str_in_output, body.skip_special_tokens)
+        self._mode = params.mode
+        self.request = service.plan(
+            [Item(ids, max_new, params, body.n, text, self._id) for ids in prompts], self.fields(body)
+        )
+
+    def last_chunks(self, generation: Generation) -> Sequence[object]:
+        options = self._options.stream_options
+        if not (options and options.include_usage):
+            return ()
+        return [self._envelope([], generation, token_usage(generation))]
+
+    def _envelope(
+        self, choices: list[ChoiceType], generation: Generation, usage: TokenUsage | None = None
+    ) -> Reply[ChoiceType]:
+        return Reply(
+            id=self._id,
+            object=self.chunk_object if self.stream else self.reply_object,
+            created=self._created,
+            model=self._model,
+            choices=choices,
+            system_fingerprint=generation.fingerprint,
+            weight_version=generation.weight_version,
+            seed=self._seed,
+            logprobs_mode=self._mode,
+            usage=usage,
+        )
+
+    def _choice(self, shape: type[ChoiceType], delta: Delta, /, **content: Any) -> ChoiceType:
+        content["index"] = delta.choice
+        if finish := delta.finish:
+            content["cumulative_logprob"], content["beam_score"] = (
+                finish.cumulative_logprob,
+                finish.beam_score,
+            )
+        content["finish_reason"], content["matched_stop"] = (
+            (finish.reason, finish.matched) if finish else (None, None)
+        )
+        if self._options.return_token_ids:
+            content["token_ids"] = delta.ids
+        return shape(**content)
+
+    def _prompt_extensions(
+        self, delta: Delta
+    ) -> tuple[list[int] | None, PromptEntries | PackedLogprobs | None]:
+        """`prompt_token_ids` and `prompt_logprobs`, which come with a choice's first event."""
+        body = self._options
+        if delta.prompt_scores is None:
+            return None, None
+        ids = self.request.items[delta.item].ids
+        shown_ids = ids if body.return_token_ids else None
+        if body.prompt_logprobs is None:
+            return shown_ids, None
+        if body.prompt_logprobs_format == "base64":
+            return shown_ids, prompt_logprobs.packed(delta.prompt_scores, body.prompt_logprobs)
+        return shown_ids, prompt_logprobs.entries(
+            ids, delta.prompt_scores, body.prompt_logprobs, self._labels
+        )

@@ -1,0 +1,124 @@
+"""The sampling fields that all dialects share."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from logitline.core import Service
+from logitline.core.request import Fields
+from logitline.errors import RequestError
+from logitline_protocol.lines import GrammarKind, Mode, Params
+
+Count = Annotated[int, Meta(ge=0, lt=2**31)]
+Seed = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+Name = Annotated[str, Meta(max_length=512)]
+ModeName = Literal["raw", "scaled", "processed", "raw_logprobs", "processed_logprobs"]
+Grammar = tuple[GrammarKind, str]
+
+_Penalty = Annotated[float, Meta(ge=-2, le=2)]
+_Stop = Annotated[str, Meta(min_length=1)]
+_MODES: dict[ModeName, Mode] = {
+    "raw": "raw",
+    "scaled": "scaled",
+    "processed": "processed",
+    "raw_logprobs": "raw",
+    "processed_logprobs": "processed",
+}
+
+SAMPLING_FIELDS: Fields = {
+    "allowed": "allowed_token_ids",
+    "bias": "logit_bias",
+    "mode": "logprobs_mode",
+    "prompt_mode": "logprobs_mode",
+    "processor": "custom_logit_processor",
+    "processor_params": "custom_params",
+    "salt": "cache_salt",
+    "stop_ids": "stop_token_ids",
+    "stops": "stop",
+}
+
+
+class Strict(Struct, kw_only=True, forbid_unknown_fields=True):
+    """The base of all request schemas: a field works, or is refused by name."""
+
+
+class Sampling(Strict, kw_only=True):
+    n: Annotated[int, Meta(ge=1, lt=2**31)] = 1
+    temperature: Annotated[float, Meta(ge=0, le=1e6)] = 1.0
+    top_k: Annotated[int, Meta(ge=-1, lt=2**31)] = 0
+    top_p: Annotated[float, Meta(ge=0, le=1)] = 1.0
+    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    repetition_penalty: Annotated[float, Meta(ge=1e-3, le=1e3)] = 1.0
+    frequency_penalty: _Penalty = 0.0
+    presence_penalty: _Penalty = 0.0
+    logit_bias: dict[int, Annotated[float, Meta(ge=-1e30, le=1e30)]] = {}
+    allowed_token_ids: Annotated[list[int], Meta(min_length=1)] | None = None
+    stop: _Stop | list[_Stop] = []
+    stop_token_ids: list[int] = []
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True  # fast tokenizers add none either way
+    custom_params: dict[str, Any] | None = None
+
+    def stops(self) -> tuple[str, ...]:
+        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
+
+    def params(
+        self,
+        service: Service,
+        *,
+        seed: int,
+        named_mode: ModeName | None,
+        default_mode: Mode,
+        processor: str | None,
+        grammar: Grammar | None,
+        **others: Any,
+    ) -> Params:
+        """`others` are fields of Params that each dialect spells in its own way."""
+        if grammar and self.ignore_eos:
+            raise RequestError(
+                "Structured output ends with an end-of-sequence token, which cannot be ignored.",
+                param="ignore_eos",
+            )
+        stop_ids = () if self.ignore_eos else service.tokenizer.end_ids
+        if self.stop_token_ids:
+            stop_ids = tuple(dict.fromkeys((*stop_ids, *self.stop_token_ids)))
+        return Params(
+            seed=seed % 2**64,
+            temperature=self.temperature,
+            top_k=max(self.top_k, 0) if self.top_p else 1,
+            top_p=self.top_p or 1.0,
+            min_p=self.min_p,
+            repetition_penalty=self.repetition_penalty,
+            frequency_penalty=self.frequency_penalty,
+            presence_penalty=self.presence_penalty,
+            bias=tuple(sorted(self.logit_bias.items())),
+            allowed=tuple(sorted(set(self.allowed_token_ids or ()))),
+            stop_ids=stop_ids,
+            mode=_MODES[named_mode] if named_mode else default_mode,
+            prompt_mode="scaled" if named_mode == "scaled" else "raw",
+            processor=service.processor_named(processor) if processor else "",
+            processor_params=json_text(self.custom_params or {}) if processor else "",
+            grammar_kind=grammar[0] if grammar else None,
+            grammar=grammar[1] if grammar else "",
+            **others,
+        )
+
+
+def json_text(value: object) -> str:
+    """A text stays as it is: clients send a schema both as an object and as JSON text."""
+    return value if isinstance(value, str) else msgspec.json.encode(value).decode()
+
+
+def one_grammar(
+    field: str,
+    schema: dict[str, Any] | str | None = None,
+    regex: str | None = None,
+    choices: list[str] | None = None,
+) -> Grammar | None:
+    given: dict[GrammarKind, object] = {"json_schema": schema, "regex": regex, "choice": choices}
+    grammars = [(kind, json_text(source)) for kind, source in given.items() if source is not None]
+    if len(grammars) > 1:
+        raise RequestError("Give only one of a JSON schema, a regex and a list of choices.", param=field)
+    return grammars[0] if grammars else None

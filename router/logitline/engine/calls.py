@@ -1,0 +1,83 @@
+"""Run the dialects on Python values instead of HTTP bodies."""
+
+import asyncio
+import json
+import sys
+from collections.abc import AsyncGenerator, Callable
+from typing import Any
+
+import msgspec
+
+from logitline.core import Service
+from logitline.dialects.body import decode
+from logitline.dialects.call import Call
+from logitline.dialects.generate import GenerateCall
+from logitline.dialects.generate_body import GenerateBody
+from logitline.errors import RequestError
+
+# Prompts of one batch that are in the fleet at a time: enough to fill it, and within its queue's bounds.
+_WINDOW_REQUESTS = 512
+_WINDOW_SHARE = 4  # and at most this fraction of them
+
+
+def read_body(service: Service, schema: type[Any], fields: dict[str, Any]) -> Any:
+    """Through JSON, so that the rules and messages are those of the HTTP routes."""
+    try:
+        text = json.dumps(fields, default=_plain)
+    except (TypeError, ValueError) as error:
+        raise RequestError(f"The arguments must be JSON values: {error}.") from None
+    return decode(
+        text.encode(), schema, msgspec.structs.replace(service.config.limits, max_json_items=sys.maxsize)
+    )
+
+
+def split_generate(service: Service, body: GenerateBody) -> list[GenerateCall]:
+    """One call for each prompt, so that a batch may have any size. All are checked before any runs."""
+    return [GenerateCall.read(service, single) for single in body.split()]
+
+
+async def complete(service: Service, call: Call) -> Any:
+    with service.start(call.request) as generation:
+        deltas = await generation.collect()
+    return msgspec.to_builtins(call.reply(deltas, generation))
+
+
+async def complete_all(service: Service, calls: list[GenerateCall], advance: Callable[[], None]) -> list[Any]:
+    """The results in order, with the samples of each prompt flattened."""
+    results: list[Any] = [None] * len(calls)
+    waiting = enumerate(calls)
+
+    async def work() -> None:
+        for index, call in waiting:
+            result = await complete(service, call)
+            results[index] = result if call.listed else [result]
+            advance()
+
+    workers = [asyncio.ensure_future(work()) for _ in range(_window(service, calls))]
+    try:
+        await asyncio.gather(*workers)
+    finally:
+        for worker in workers:
+            worker.cancel()
+    return [sample for result in results for sample in result]
+
+
+async def stream(service: Service, call: Call) -> AsyncGenerator[list[Any], None]:
+    with service.start(call.request) as generation:
+        async for deltas in generation.stream():
+            yield msgspec.to_builtins(call.chunks(deltas, generation))
+
+
+def _window(service: Service, calls: list[GenerateCall]) -> int:
+    bounds = service.config.fleet
+    largest = max(sum(len(begin.ids) + begin.max_new for begin in call.request.begins) for call in calls)
+    room = min(bounds.max_queued_requests, bounds.max_queued_tokens // largest) // _WINDOW_SHARE
+    return max(min(len(calls), _WINDOW_REQUESTS, room), 1)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, set | frozenset):
+        return sorted(value)
+    if hasattr(value, "tolist"):  # numpy and torch
+        return value.tolist()
+    raise TypeError(f"a {type(value).__name__} is not one")

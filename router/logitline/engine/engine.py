@@ -1,0 +1,144 @@
+"""The offline Engine: SGLang's Python interface, with the same bits as the server."""
+
+import asyncio
+import os
+import tempfile
+import weakref
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import ExitStack, aclosing, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from logitline.dialects.call import Call, new_weight_version
+from logitline.dialects.decisions import DecisionCall
+from logitline.dialects.generate import GenerateCall
+from logitline.dialects.generate_body import GenerateBody
+from logitline.dialects.score import ScoreCall
+from logitline.engine import calls
+from logitline.engine.runtime import Runtime
+from logitline.engine.settings import Processors, engine_config, processor_specs
+
+
+class Engine:
+    """Starts workers and waits until they are ready, or raises StartupError. A bad call raises RequestError.
+
+    `processors` is a list of classes, or maps names to classes or to "module:Class". `config` is a config
+    file. `workers` are keys of its [[replicas]] table, such as threads, slots, context, device and dtype.
+    """
+
+    def __init__(
+        self,
+        model_path: str | os.PathLike[str] | None = None,
+        *,
+        replicas: int | None = None,
+        processors: Processors = (),
+        logprobs_mode: str | None = None,
+        config: str | os.PathLike[str] | None = None,
+        progress: bool = True,
+        **workers: Any,
+    ) -> None:
+        self._progress = progress
+        with ExitStack() as resources:
+            folder = Path(resources.enter_context(tempfile.TemporaryDirectory(prefix="logitline-")))
+            settings = {"model": model_path and os.fspath(model_path), "logprobs_mode": logprobs_mode}
+            specs = processor_specs(processors, folder)
+            self._runtime = Runtime(engine_config(config, settings, {"count": replicas, **workers}, specs))
+            resources.callback(self._runtime.close)
+            self._service = self._runtime.service
+            self._finalize = weakref.finalize(self, resources.pop_all().close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+
+    def shutdown(self) -> None:
+        """End the workers. It also happens when the program ends."""
+        self._finalize()
+
+    def generate(
+        self, prompt: Any = None, sampling_params: Any = None, input_ids: Any = None, **options: Any
+    ) -> Any:
+        """Takes the fields of POST /generate. Gives a dict, a list of them, or with `stream` an iterator."""
+        body = self._generate_body(prompt, sampling_params, input_ids, options)
+        if body.stream:
+            return self._stream(GenerateCall.read(self._service, body))
+        return self._runtime.run(self._generate(body, calls.split_generate(self._service, body)))
+
+    async def async_generate(
+        self, prompt: Any = None, sampling_params: Any = None, input_ids: Any = None, **options: Any
+    ) -> Any:
+        """As `generate`. With `stream`, awaiting it gives an asynchronous iterator."""
+        body = self._generate_body(prompt, sampling_params, input_ids, options)
+        if body.stream:
+            return self._stream_async(await asyncio.to_thread(GenerateCall.read, self._service, body))
+        batch = await asyncio.to_thread(calls.split_generate, self._service, body)
+        return await self._runtime.run_async(self._generate(body, batch))
+
+    def score(self, query: Any, items: Any, label_token_ids: Any, **options: Any) -> Any:
+        """Takes the fields of POST /v1/score, and gives its `scores`."""
+        fields = {"query": query, "items": items, "label_token_ids": label_token_ids, **options}
+        return self._complete(ScoreCall, fields)["scores"]
+
+    def decide(self, input: Any, questions: Any, **options: Any) -> Any:
+        """Takes the fields of POST /v1/decisions, and gives its reply."""
+        return self._complete(DecisionCall, {"input": input, "questions": questions, **options})
+
+    def flush_cache(self) -> None:
+        self._runtime.run(self._service.fleet.flush())
+
+    def update_weights_from_disk(
+        self, model_path: str | os.PathLike[str], weight_version: str | None = None
+    ) -> str:
+        """Serve another checkpoint once the open calls have ended. Returns its `weight_version`."""
+        version = new_weight_version(weight_version)
+        self._runtime.run(self._service.fleet.update_weights(os.fspath(model_path), version))
+        return version
+
+    def _generate_body(
+        self, prompt: Any, sampling_params: Any, input_ids: Any, options: dict[str, Any]
+    ) -> GenerateBody:
+        fields = {"text": prompt, "sampling_params": sampling_params, "input_ids": input_ids}
+        body: GenerateBody = calls.read_body(
+            self._service, GenerateBody, fields | {"return_text_in_logprobs": True} | options
+        )
+        return body
+
+    async def _generate(self, body: GenerateBody, batch: list[GenerateCall]) -> Any:
+        with self._progress_bar(len(batch)) as advance:
+            results = await calls.complete_all(self._service, batch, advance)
+        return results if body.is_batch() or batch[0].listed else results[0]
+
+    # As methods, these keep the Engine alive for as long as its stream is read.
+
+    def _stream(self, call: Call) -> Iterator[Any]:
+        yield from self._runtime.iterate(calls.stream(self._service, call))
+
+    async def _stream_async(self, call: Call) -> AsyncIterator[Any]:
+        async with aclosing(self._runtime.iterate_async(calls.stream(self._service, call))) as chunks:
+            async for chunk in chunks:
+                yield chunk
+
+    def _complete(self, dialect: type[Call], fields: dict[str, Any]) -> Any:
+        call = dialect.read(self._service, calls.read_body(self._service, dialect.schema, fields))
+        return self._runtime.run(calls.complete(self._service, call))
+
+    @contextmanager
+    def _progress_bar(self, total: int) -> Iterator[Callable[[], None]]:
+        if total == 1 or not self._progress:
+            yield lambda: None
+            return
+        columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+        with Progress(
+            *columns,
+            console=Console(stderr=True),
+            redirect_stdout=False,
+            redirect_stderr=False,
+            refresh_per_second=2,
+        ) as bar:
+            yield partial(bar.advance, bar.add_task("Generating", total=total))

@@ -1,0 +1,72 @@
+"""Turn the arguments of Engine into a config."""
+
+import os
+import sys
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import msgspec
+
+from logitline.config import Config, load_config, with_environment
+from logitline.config.loading import parse_config
+from logitline.errors import StartupError
+
+Processors = Mapping[str, type | str] | Iterable[type]
+
+
+def engine_config(
+    path: str | os.PathLike[str] | None,
+    settings: dict[str, Any],
+    workers: dict[str, Any],
+    processors: dict[str, str],
+) -> Config:
+    """`settings` and `workers` override the file, and the latter replace its replicas. None is not given."""
+    document = _given(msgspec.to_builtins(load_config(path))) if path else {}
+    document |= _given(settings)
+    document["processors"] = document.get("processors", {}) | processors
+    if workers := _given(workers):
+        document["replicas"] = [workers]
+    return with_environment(parse_config(document))
+
+
+def processor_specs(processors: Processors, folder: Path) -> dict[str, str]:
+    """Workers are new processes that never import the caller's script, so classes reach them as files."""
+    named = (
+        processors if isinstance(processors, Mapping) else {_class_name(each): each for each in processors}
+    )
+    return {
+        name: source if isinstance(source, str) else _pickled(source, folder / str(number))
+        for number, (name, source) in enumerate(named.items())
+    }
+
+
+def _class_name(processor: type) -> str:
+    if not isinstance(processor, type):
+        raise StartupError(f"`processors` takes classes, not {processor!r}")
+    return processor.__name__
+
+
+def _pickled(processor: type, folder: Path) -> str:
+    path = folder / f"{_class_name(processor)}.pickle"
+    folder.mkdir()
+    # The class's module may be one that only the caller can import, such as a file beside the script.
+    module = sys.modules.get(processor.__module__)
+    by_value = module is not None and module.__name__ not in cloudpickle.list_registry_pickle_by_value()
+    if by_value:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        path.write_bytes(cloudpickle.dumps(processor))
+    except Exception as error:  # Pickling runs the class's own hooks.
+        raise StartupError(
+            f"the processor {processor.__name__} cannot be sent to a worker: {error}"
+        ) from error
+    finally:
+        if by_value:
+            cloudpickle.unregister_pickle_by_value(module)
+    return str(path)
+
+
+def _given(document: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in document.items() if value is not None}
