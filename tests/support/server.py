@@ -5,6 +5,7 @@ with serve({"replicas": [fake_engines(count=2)]}) as server:
 """
 
 import contextlib
+import functools
 import json
 import os
 import re
@@ -64,42 +65,11 @@ def to_toml(config):
     return "\n".join([*lines, ""])
 
 
-class Server:
-    def __init__(self, folder, config, flags, env):
-        self.config_path = Path(folder, "logitline.toml")
-        self.write_config(config)
-        self.key = config.get("api_key")
-        self._log = Path(folder, "log")
-        command = [*LOGITLINE, "serve", "--config", self.config_path, "--port", "0", *flags]
-        with self._log.open("wb") as log:
-            self.process = subprocess.Popen(
-                list(map(str, command)),
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                env=os.environ | (env or {}),
-                start_new_session=True,
-            )
+class Router:
+    """A client of any running router."""
 
-    @property
-    def log(self):
-        return self._log.read_text()
-
-    @property
-    def url(self):
-        return self.wait_for_log(r"Starting .* on (http://\S+)")[1]
-
-    def write_config(self, config):
-        self.config_path.write_text(to_toml(config))
-
-    def wait_for_log(self, pattern, seconds=60):
-        def found():
-            ended = self.process.poll() is not None
-            match = re.search(pattern, self.log)
-            assert match or not ended, f"the server has exited:\n{self.log}"
-            return match
-
-        return wait_for(found, seconds)
+    def __init__(self, url, key=None):
+        self.url, self.key = url, key
 
     def call(self, path, body=None, key=None):
         """GET, or POST if there is a body. Gives the status and the reply, decoded if it is JSON."""
@@ -122,6 +92,44 @@ class Server:
     def serving(self):
         """The statuses of the replicas that take requests."""
         return [replica for replica in self.status()["replicas"] if replica["state"] == "serving"]
+
+
+class Server(Router):
+    def __init__(self, folder, config, flags, env):
+        self.config_path = Path(folder, "logitline.toml")
+        self.write_config(config)
+        self.key = config.get("api_key")
+        self._log = Path(folder, "log")
+        command = [*LOGITLINE, "serve", "--config", self.config_path, "--port", "0", *flags]
+        with self._log.open("wb") as log:
+            self.process = subprocess.Popen(
+                list(map(str, command)),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env=os.environ | (env or {}),
+                start_new_session=True,
+            )
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    @functools.cached_property
+    def url(self):
+        return self.wait_for_log(r"Starting .* on (http://\S+)")[1]
+
+    def write_config(self, config):
+        self.config_path.write_text(to_toml(config))
+
+    def wait_for_log(self, pattern, seconds=60):
+        def found():
+            ended = self.process.poll() is not None
+            match = re.search(pattern, self.log)
+            assert match or not ended, f"the server has exited:\n{self.log}"
+            return match
+
+        return wait_for(found, seconds)
 
     def stop(self):
         self.process.terminate()

@@ -1,5 +1,7 @@
 """`logitline status`: a running router's replicas and their load."""
 
+import os
+from contextlib import closing
 from typing import Annotated
 
 import msgspec
@@ -8,21 +10,43 @@ import typer
 from logitline.errors import StartupError
 from logitline.status import FleetStatus
 
+_PATIENCE = 10.0
+
 
 def status(
-    url: Annotated[str, typer.Argument(help="The router.")] = "http://127.0.0.1:8000",
+    url: Annotated[
+        str, typer.Argument(help="A router, or a worker's tcp:// or ipc:// address.")
+    ] = "http://127.0.0.1:8000",
     api_key: Annotated[
         str | None, typer.Option(envvar=["LOGITLINE_API_KEY", "LOGITLINE_ADMIN_KEY"], help="Either key.")
     ] = None,
     json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
 ) -> None:
     """Show a running router's replicas and their load. Exits with 1 if it cannot serve."""
+    if url.startswith(("tcp://", "ipc://")):
+        import asyncio
+
+        print(asyncio.run(_greet_worker(url)))
+        return
     fleet = _fetch(url if "://" in url else f"http://{url}", api_key)
     if json:
         print(msgspec.json.format(msgspec.json.encode(fleet)).decode())
     else:
         _show(fleet)
     raise typer.Exit(0 if fleet.healthy else 1)
+
+
+async def _greet_worker(address: str) -> str:
+    """Its READY line. An orchestrator's probes use this."""
+    from logitline.fleet.handshake import Lost, greet
+    from logitline_protocol.codec import ProtocolError, encode
+    from logitline_protocol.links import KEY_VARIABLE, LinkClosed, ZmqLink
+
+    try:
+        with closing(ZmqLink(address, os.environ.get(KEY_VARIABLE))) as link:
+            return encode(await greet(link, _PATIENCE))
+    except (Lost, LinkClosed, ProtocolError) as error:
+        raise StartupError(f"cannot reach {address}: {error}") from None
 
 
 def _fetch(url: str, key: str | None) -> FleetStatus:
@@ -33,7 +57,7 @@ def _fetch(url: str, key: str | None) -> FleetStatus:
     address = url.rstrip("/").removesuffix("/v1") + "/status"
     try:
         request = Request(address, headers={"Authorization": f"Bearer {key}"} if key else {})
-        with urlopen(request, timeout=10) as response:
+        with urlopen(request, timeout=_PATIENCE) as response:
             return msgspec.json.decode(response.read(), type=FleetStatus)
     except HTTPError as error:
         hint = "; give its key with --api-key" if error.code in (401, 403) else ""

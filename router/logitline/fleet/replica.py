@@ -11,11 +11,12 @@ from typing import Any, Protocol, TypeVar
 from logitline.config import Config, ReplicaGroup
 from logitline.fleet.connection import Connection, Watcher
 from logitline.fleet.declared import narrowed
+from logitline.fleet.handshake import Lost, greet
 from logitline.fleet.plan import Spec
 from logitline.fleet.process import Child
 from logitline.status import ReplicaState, ReplicaStatus
 from logitline_protocol.codec import ProtocolError
-from logitline_protocol.lines import VERSION, Bye, Hello, Ready
+from logitline_protocol.lines import Ready
 from logitline_protocol.links import Link, LinkClosed, StdioLink, ZmqLink
 
 _log = logging.getLogger("logitline")
@@ -35,10 +36,6 @@ class Supervisor(Watcher, Protocol):
     def joined(self, connection: Connection) -> None: ...
 
     def left(self, connection: Connection, fault: str | None) -> None: ...
-
-
-class Lost(Exception):
-    """The message completes "the replica was lost, because ..."."""
 
 
 class Replica:
@@ -140,7 +137,9 @@ class Replica:
             served, started = self._served, time.monotonic()
             try:
                 async with self._open() as link:
-                    await self._serve(link, await self._watch(self._greet(link)))
+                    # A process of our own may be downloading for an hour, and we would see it exit.
+                    patience = None if self._child else self._supervisor.config.fleet.lease_seconds
+                    await self._serve(link, await self._watch(greet(link, patience)))
             except Lost as lost:
                 problem = str(lost)
             if self._served > served or (self.down_since > started + _STABLE_SECONDS):
@@ -187,22 +186,6 @@ class Replica:
             self._child = None
 
         return child
-
-    async def _greet(self, link: Link) -> Ready:
-        link.send([Hello()])
-        # A process of our own may be downloading for an hour, and we would see it exit.
-        patience = None if self._child else self._supervisor.config.fleet.lease_seconds
-        try:
-            async with asyncio.timeout(patience):
-                replies = await link.receive()
-        except TimeoutError:
-            raise Lost("it does not answer (is it running, and with the same worker key?)") from None
-        ready = replies[0]
-        if isinstance(ready, Bye):
-            raise Lost(f"it refused the connection: {ready.text}")
-        if not isinstance(ready, Ready) or ready.version != VERSION:
-            raise ProtocolError(f"HELLO was not answered by READY {VERSION}")
-        return ready
 
     async def _serve(self, link: Link, ready: Ready) -> None:
         if self._child is not None:

@@ -1,0 +1,13 @@
+# kubectl create secret generic logitline --from-literal=LOGITLINE_WORKER_KEY=... \
+#   --from-literal=LOGITLINE_API_KEY=... --from-literal=LOGITLINE_ADMIN_KEY=...
+# kubectl apply -k deploy/kubernetes
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - config.yaml
+  - routers.yaml
+  - workers.yaml
+images:
+  - name: logitline
+    newName: logitline # where you pushed the image
+    newTag: 0.1.0
