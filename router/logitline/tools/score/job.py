@@ -47,6 +47,8 @@ def _text_lines(file: TextIO) -> Iterator[str]:
     first = file.readline()
     if "\0" in first:
         raise StartupError(f"{file.name} is not UTF-8 text: unpack it, or save it as UTF-8 and not UTF-16")
+    if first.removeprefix("\ufeff").lstrip().startswith("["):
+        raise StartupError(f"{file.name} is a JSON array: write one row a line, as `jq -c '.[]'` does")
     yield first
     yield from file
 

@@ -1,0 +1,267 @@
+import asyncio
+import fcntl
+import json
+import math
+import subprocess
+
+import pytest
+from aiohttp import web
+
+from logitline.tools.score.rows import perplexity
+from logitline_protocol.fake import FINGERPRINT, FakeModel
+from tests.support.mock_server import mock_server
+from tests.support.server import LOGITLINE, fake_engines, to_toml, wait_for
+
+CHAT = [{"role": "user", "content": "Say hello."}, {"role": "assistant", "content": "Hello there"}]
+ROWS = [
+    {"id": 1, "text": "The capital of France is Paris.", "meta": {"tags": ["é", None]}},
+    {"id": 2, "prompt": "The capital of France is ", "continuation": "Paris, of course"},
+    {"id": 3, "text": "x"},
+    {"id": 4, "messages": CHAT, "prompt": "Say hello."},
+    {"id": 5, "messages": CHAT[:1]},
+]
+CLEAN = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS).encode()
+
+
+class Job:
+    def __init__(self, folder, logitline, url):
+        self.source, self.target = folder / "in.jsonl", folder / "out.jsonl"
+        self.side = folder / "out.jsonl.meta.json"
+        self.source.write_bytes(CLEAN)
+        self._logitline, self.url = logitline, url
+
+    def run(self, *flags):
+        place = ["--url", self.url] if self.url else []
+        code, out, self.err = self._logitline("score", self.source, self.target, *place, *flags)
+        assert out == ""
+        return code
+
+    def fresh(self, data=CLEAN, *flags):
+        self.source.write_bytes(data)
+        self.target.unlink(missing_ok=True)
+        self.code = self.run(*flags)
+        return self.target.read_bytes()
+
+    def results(self):
+        return [json.loads(line)["logprobs"] for line in self.target.read_bytes().splitlines()]
+
+    def assert_refused(self, cause, *flags):
+        before = self.target.read_bytes()
+        assert self.run(*flags) == 2
+        assert cause in self.err.splitlines()[-1]
+        assert self.target.read_bytes() == before
+
+
+@pytest.fixture
+def job(tmp_path, logitline, tools_server):
+    return Job(tmp_path, logitline, tools_server.url)
+
+
+def relay(server, meddle):
+    """The real router, behind `meddle(body, reply)`, which may put another answer in place of /generate's."""
+
+    async def handler(request, body):
+        status, reply = await asyncio.to_thread(server.call, request.path, body)
+        instead = meddle(body, reply) if request.path == "/generate" else None
+        return web.json_response(reply, status=status) if instead is None else instead
+
+    return mock_server(handler)
+
+
+def test_a_text_has_the_models_logprobs_and_keeps_its_fields(job, tools_server):
+    first = json.loads(job.fresh(CLEAN, "--top-k", 3, "--temperature", 2).splitlines()[0])
+    result = first.pop("logprobs")
+    ids = tools_server.call("/tokenize", {"prompt": ROWS[0]["text"]})[1]["tokens"]
+    oracle = [FakeModel().scores(ids[:at], ids[at], 3, temperature=2) for at in range(1, len(ids))]
+    values = [scores.logprob for scores in oracle]
+    assert first == ROWS[0]
+    assert result == {
+        "start": 1,
+        "token_ids": ids[1:],
+        "tokens": [" capital", " of", " France", " is", " Paris", "."],
+        "token_logprobs": values,
+        "sum": pytest.approx(sum(values)),
+        "perplexity": pytest.approx(math.exp(-sum(values) / 6)),
+        "top_ids": [scores.top_ids for scores in oracle],
+        "top_logprobs": [scores.top_logprobs for scores in oracle],
+    }
+
+
+def test_only_a_continuation_or_the_assistants_last_turn_is_scored(job):
+    job.fresh()
+    text, continued, _, answered, unanswered = job.results()
+    assert (continued["start"], continued["tokens"]) == (5, [" Paris", ",", " of", " course"])
+    assert continued["token_logprobs"][0] == text["token_logprobs"][4]
+    assert answered["tokens"] == ["Hello", " there", "<|im_end|>", "\n"]
+    assert unanswered["start"] == 1 and "".join(unanswered["tokens"]).endswith("Say hello.<|im_end|>\n")
+    assert "top_ids" not in text
+
+
+def test_other_fields_are_kept_to_the_digit(job):
+    row = b'{"n": 1.10, "big": 123456789012345678901234567890, "gap": NaN, "s": "\\ud800", "text": "a b"'
+    assert job.fresh(row + b"}").startswith(row + b',"logprobs":{"start":1,')
+    assert job.code == 0
+
+
+def test_a_byte_order_mark_crlf_and_blank_lines_change_nothing(job):
+    lines = [*CLEAN.splitlines(), b"not json"]
+    clean = job.fresh(b"\n".join(lines) + b"\n")
+    assert job.fresh(b"\xef\xbb\xbf" + b"\r\n \r\n".join(lines)) == clean
+    assert "in.jsonl:5: " in job.err and "in.jsonl:11: " in job.err
+
+
+def test_each_bad_row_is_reported_by_line_and_the_rest_go_on(job):
+    bad = {
+        b'{"text": "cut': "not JSON",
+        b"[1]": "not a JSON object",
+        b"[" * 100_000: "nesting",
+        b'{"text": "caf\xe9"}': "not UTF-8",
+        b'{"text": "a \\ud800"}': "surrogate",
+        b"{}": "needs `text`",
+        b'{"prompt": "a"}': "needs `text`",
+        b'{"text": "a b", "messages": []}': "only one",
+        b'{"text": 5}': "$.text",
+        b'{"text": ""}': "fewer than two",
+        b'{"text": "a b", "logprobs": 1}': "--field",
+        b'{"prompt": "a b", "continuation": ""}': "no tokens",
+        b'{"prompt": "", "continuation": "a b"}': "no token of its own",
+        b'{"messages": [{"role": "bard"}]}': "role",
+        b'{"text": "%b"}' % (b" a" * 513): "maximum context length is 512",
+    }
+    whole = job.fresh(b"\n".join([*bad, b'{"text": "a b"}']))
+    *failures, good = job.results()
+    assert job.code == 1 and good["tokens"] == [" b"]
+    for number, (cause, failure) in enumerate(zip(bad.values(), failures, strict=True), 1):
+        assert cause in failure["error"]
+        assert f"in.jsonl:{number}: {failure['error']}" in job.err
+    assert job.run() == 1 and f"{len(bad)} bad" in job.err
+    assert job.target.read_bytes() == whole
+
+
+def test_a_file_cut_anywhere_resumes_to_the_same_bytes(job):
+    whole = job.fresh()
+    end_of_first = whole.index(b"\n")
+    for size in (0, 9, end_of_first, end_of_first + 1, len(whole) // 2, len(whole) - 1, len(whole)):
+        job.target.write_bytes(whole[:size])
+        assert job.run() == 1
+        assert job.target.read_bytes() == whole
+
+
+def test_a_killed_run_resumes_to_the_same_bytes_in_input_order(job):
+    rows = [json.dumps({"id": n, "text": f"row {n}" + " and" * (n * 37 % 40)}) for n in range(300)]
+    whole = job.fresh("\n".join(rows).encode())
+    assert [json.loads(line)["id"] for line in whole.splitlines()] == list(range(300))
+    job.target.write_bytes(b"")
+    # Its input is a pipe that stays open, so it cannot finish, and must write before the input ends.
+    command = [*LOGITLINE, "score", "/dev/stdin", job.target, "--url", job.url]
+    with subprocess.Popen(command, stdin=subprocess.PIPE) as process:
+        process.stdin.write("\n".join(rows[:200]).encode())
+        process.stdin.flush()
+        try:
+            wait_for(lambda: job.target.read_bytes().count(b"\n") > 50)
+        finally:
+            process.kill()
+    assert job.run() == 0 and "resuming after" in job.err
+    assert job.target.read_bytes() == whole
+
+
+def test_files_of_format_1_can_be_resumed(job):
+    options = '{"field":"logprobs","top_k":0,"temperature":1.0}'
+    side = f'{{"format":1,"fingerprint":"{FINGERPRINT}","options":{options}}}\n'
+    stored = (
+        b'{"logprobs":{"row":"oops","error":"any wording"}}\n'
+        b'{"text": "a b","logprobs":{"start":1,"token_ids":[278],"tokens":[" b"],"token_logprobs":[-1.0],'
+        b'"sum":-1.0,"perplexity":2.718281828459045}}\n'
+    )
+    job.source.write_bytes(b'oops\n{"text": "a b"}\n{"text": "c d"}\n')
+    job.side.write_text(side)
+    job.target.write_bytes(stored)
+    assert job.run() == 1
+    assert job.target.read_bytes().startswith(stored)
+    assert job.results()[2]["tokens"] == [" d"]
+    job.fresh()
+    assert job.side.read_text() == side
+
+
+def test_other_work_is_never_overwritten(job):
+    job.target.write_bytes(job.fresh()[:-20])
+    side = job.side.read_text()
+    job.assert_refused("--top-k 0", "--top-k", 2)
+    with job.target.open() as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        job.assert_refused("is writing")
+    for data, cause in [
+        (CLEAN.replace(b"course", b"coarse"), "line 2"),
+        (CLEAN.splitlines()[0], "more rows"),
+    ]:
+        job.source.write_bytes(data)
+        job.assert_refused(cause)
+    job.source.write_bytes(CLEAN)
+    for text, cause in [
+        (side.replace(FINGERPRINT, "0ther"), "fingerprint 0ther"),
+        ('{"format": 2}', "newer"),
+        ("my notes", "not written by"),
+    ]:
+        job.side.write_text(text)
+        job.assert_refused(cause)
+    job.side.unlink()
+    job.assert_refused("other work")
+    job.target = job.source
+    job.assert_refused("other work")
+
+
+def test_what_dooms_every_row_stops_the_run_at_once(job):
+    job.target.touch()
+    job.assert_refused("max_top", "--top-k", 5000)
+    job.source.write_bytes(CLEAN.decode().encode("utf-16"))
+    job.assert_refused("UTF-16")
+    job.source.write_text(json.dumps(ROWS, indent=2))
+    job.assert_refused("JSON array")
+    job.source.unlink()
+    job.assert_refused("No such file")
+
+
+def test_a_busy_server_or_an_abort_changes_no_byte(job, tools_server):
+    whole, tried = job.fresh(), []
+
+    def meddle(body, reply):
+        tried.append(body["input_ids"])
+        if tried.count(body["input_ids"]) == 1:
+            return web.json_response({"error": {"message": "busy"}}, status=429)
+        if tried.count(body["input_ids"]) == 2:
+            reply["meta_info"]["input_token_logprobs"][-1][0] = None
+
+    with relay(tools_server, meddle) as job.url:
+        assert job.fresh() == whole
+    assert job.err.count("retrying") == 1
+
+
+@pytest.mark.parametrize("trouble", ["fingerprint changed", "stopped at line 2"])
+def test_a_run_that_cannot_go_on_keeps_its_rows_and_resumes(job, tools_server, trouble):
+    whole = job.fresh()
+
+    def meddle(body, reply):
+        if body["logprob_start_len"] > 0 and "line" in trouble:
+            return web.Response(status=503)
+        if body["logprob_start_len"] > 0:
+            reply["meta_info"]["system_fingerprint"] = "0ther"
+
+    with relay(tools_server, meddle) as job.url:
+        assert job.fresh(CLEAN, "--retry-seconds", 0.1) == whole.splitlines(keepends=True)[0]
+    assert job.code == 2 and trouble in job.err
+    job.url = tools_server.url
+    job.run()
+    assert job.target.read_bytes() == whole
+
+
+def test_an_embedded_engine_writes_the_same_bytes(job, tmp_path):
+    rows = CLEAN + b'{"messages": [{"role": "bard"}]}\n{"text": "%b"}' % (b" a" * 513)
+    over_http = job.fresh(rows, "--top-k", 2)
+    config = tmp_path / "fake.toml"
+    config.write_text(to_toml({"replicas": [fake_engines("--ctx", 512)]}))
+    job.url = None
+    assert job.fresh(rows, "--top-k", 2, "--config", config) == over_http
+
+
+def test_a_perplexity_too_large_for_a_float_is_null():
+    assert perplexity([-1000.0]) is None
