@@ -122,6 +122,10 @@ def test_the_cache_is_shared_under_one_salt_until_a_flush(bench):
         return decode_reply(bench.run()["a"][-1]).cached
 
     assert [cached(), cached(), cached("salt=other")] == [0, 32, 0]
+    bench.say("a", f"BGEN 2 9 {','.join(map(str, range(20)))}")
+    bench.dispatcher.advance()
+    bench.say("a", "STOP 2")
+    assert bench.run()["a"][-1] == "DONE 2 cancel generated=1 cached=16"
     bench.say("a", "FLUSH 1")
     assert bench.run() == {"a": ["OK 1"]}
     assert cached() == 0

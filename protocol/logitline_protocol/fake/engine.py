@@ -19,6 +19,7 @@ PAGE = 16
 @dataclass
 class _Running:
     steps: Iterator[list[SlotLine]]
+    cached: int
     generated: int = 0
 
 
@@ -48,14 +49,15 @@ class FakeEngine:
         if self._waiting.pop(slot, None):
             self._cancelled.append(Done(slot, "cancel"))
         elif running := self._running.pop(slot, None):
-            self._cancelled.append(Done(slot, "cancel", running.generated))
+            self._cancelled.append(Done(slot, "cancel", running.generated, running.cached))
 
     def step(self) -> list[SlotLine]:
         if self._step_delay:
             time.sleep(self._step_delay)
         while self._waiting and len(self._running) < max(self.ready.slots, 1):
             slot, request = self._waiting.popitem(last=False)
-            self._running[slot] = _Running(self._run(request))
+            cached = min(self._use_cache(request), len(request.ids) - request.params.resume - 1)
+            self._running[slot] = _Running(self._run(request, cached), cached)
         lines, self._cancelled = self._cancelled, []
         for slot, running in list(self._running.items()):
             new = next(running.steps)
@@ -87,9 +89,8 @@ class FakeEngine:
         self._model = FakeModel(fingerprint, self.ready.vocab)
         self.flush()
 
-    def _run(self, request: Begin) -> Iterator[list[SlotLine]]:
+    def _run(self, request: Begin, cached: int) -> Iterator[list[SlotLine]]:
         length = len(request.ids) - request.params.resume
-        cached = min(self._use_cache(request), length - 1)
         prompt_lines = self._model.prompt_lines(request)
         # Each step takes one chunk of the prompt, and the last chunk shares a step with the first token.
         for _ in range((length - cached - 1) // self._step_tokens):
