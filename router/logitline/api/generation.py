@@ -1,7 +1,8 @@
 """Serve a call of any dialect, as one reply or as a stream of server-sent events."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import Any
 
 from aiohttp import web
 
@@ -40,6 +41,16 @@ async def serve_call(dialect: type[Call], service: Service, request: web.Request
         await response.prepare(request)
         await wire.write(request, response, data, timeout)
     return response
+
+
+async def serve_function(
+    function: Callable[[Service, Any], object], schema: type, service: Service, request: web.Request
+) -> web.Response:
+    """For a route that needs no worker."""
+    limits = service.config.limits
+    body = await wire.read_body(request, limits)
+    large = len(body) > SMALL_BODY
+    return await perform(large, lambda: wire.json_response(function(service, decode(body, schema, limits))))
 
 
 async def _read_call(dialect: type[Call], service: Service, request: web.Request) -> Call:

@@ -3,10 +3,8 @@
 from aiohttp import web
 from msgspec import Struct
 
-from logitline.api.wire import json_response, read_json
+from logitline.api.wire import json_response
 from logitline.core import Service
-from logitline.dialects.call import SMALL_BODY, perform
-from logitline.dialects.sampling import Strict
 from logitline.errors import RequestError
 
 
@@ -34,27 +32,6 @@ class ModelInfo(Struct):
 
 class Health(Struct):
     status: str = "ok"
-
-
-class TokenizeBody(Strict, kw_only=True):
-    prompt: str
-    add_special_tokens: bool = True
-    model: str | None = None
-
-
-class Tokenized(Struct):
-    tokens: list[int]
-    count: int
-    max_model_len: int
-
-
-class DetokenizeBody(Strict, kw_only=True):
-    tokens: list[int]
-    model: str | None = None
-
-
-class Detokenized(Struct):
-    prompt: str
 
 
 async def models(service: Service, _: web.Request) -> web.Response:
@@ -85,20 +62,3 @@ async def status(service: Service, _: web.Request) -> web.Response:
 async def metrics(service: Service, _: web.Request) -> web.Response:
     source = service.fleet.metrics
     return web.Response(body=source.render(), headers={"Content-Type": source.content_type})
-
-
-async def tokenize(service: Service, request: web.Request) -> web.Response:
-    body = await read_json(request, TokenizeBody, service.config.limits)
-    service.check_model(body.model)
-    tokens = await perform(
-        len(body.prompt) > SMALL_BODY, service.encode, body.prompt, body.add_special_tokens
-    )
-    return json_response(Tokenized(tokens, len(tokens), service.declared.ctx))
-
-
-async def detokenize(service: Service, request: web.Request) -> web.Response:
-    body = await read_json(request, DetokenizeBody, service.config.limits)
-    service.check_model(body.model)
-    return json_response(
-        Detokenized(await perform(len(body.tokens) > SMALL_BODY, service.decode, body.tokens))
-    )

@@ -8,7 +8,7 @@ from aiohttp import web
 from msgspec import Struct
 
 from logitline.api import admin, information
-from logitline.api.generation import serve_call
+from logitline.api.generation import serve_call, serve_function
 from logitline.core import Service
 from logitline.dialects.call import Call
 from logitline.dialects.chat import ChatCall
@@ -16,6 +16,14 @@ from logitline.dialects.completions import CompletionCall
 from logitline.dialects.decisions import DecisionCall
 from logitline.dialects.generate import GenerateCall
 from logitline.dialects.score import ScoreCall
+from logitline.dialects.tokenize import (
+    DetokenizeBody,
+    Detokenized,
+    TokenizeBody,
+    Tokenized,
+    detokenize,
+    tokenize,
+)
 from logitline.status import FleetStatus
 
 Access = Literal["open", "api", "admin"]
@@ -39,6 +47,10 @@ def _call(path: str, summary: str, dialect: type[Call]) -> Route:
     return Route(("POST",), path, summary, partial(serve_call, dialect), dialect.reply_schema, dialect.schema)
 
 
+def _function(path: str, summary: str, function: Any, body: type, reply: type) -> Route:
+    return Route(("POST",), path, summary, partial(serve_function, function, body), reply, body)
+
+
 def _admin(path: str, summary: str, handler: Any, body: Any = None) -> Route:
     return Route(("POST",), path, summary, handler, admin.Outcome, body, "admin")
 
@@ -49,22 +61,8 @@ ROUTES = (
     _call("/generate", "Continue or score prompts, in SGLang's dialect", GenerateCall),
     _call("/v1/score", "The probabilities of labels after each item", ScoreCall),
     _call("/v1/decisions", "Answer predicates, choices and scores about one input", DecisionCall),
-    Route(
-        ("POST",),
-        "/tokenize",
-        "Text to ids",
-        information.tokenize,
-        information.Tokenized,
-        information.TokenizeBody,
-    ),
-    Route(
-        ("POST",),
-        "/detokenize",
-        "Ids to text",
-        information.detokenize,
-        information.Detokenized,
-        information.DetokenizeBody,
-    ),
+    _function("/tokenize", "Text or a chat to ids", tokenize, TokenizeBody, Tokenized),
+    _function("/detokenize", "Ids to text", detokenize, DetokenizeBody, Detokenized),
     _get("/v1/models", "The model and its context length", information.models, information.ModelList),
     _get("/model_info", "The weights being served", information.model_info, information.ModelInfo),
     _get("/get_model_info", "The same as /model_info", information.model_info, information.ModelInfo),

@@ -46,7 +46,7 @@ class Choice:
         """Returns whether the token completes a stop string, which the engine cannot know."""
         item = self.item
         self.ids.append(token)
-        self.offsets.append(self.text.length)
+        self.offsets.append(self.text.offset(token))
         self.count += 1
         if token in item.params.stop_ids:
             if item.text.keep_stop:

@@ -56,7 +56,7 @@ class Service:
     def decode(self, ids: list[int]) -> str:
         most = max(_ALWAYS_TOKENIZED, self.declared.ctx)
         if len(ids) > most:
-            raise RequestError(f"`tokens`: {len(ids)} is above the limit of {most}.", param="tokens")
+            raise RequestError(f"{len(ids)} is above the limit of {most}.", param="tokens")
         validate.check_ids(ids, self.declared.vocab, "tokens")
         return self.tokenizer.decode(ids)
 

@@ -9,7 +9,7 @@ from logitline.core.vocabulary import Vocabulary
 class TextStream:
     """Text is held back while it is half a character, or could be the start of a stop string."""
 
-    __slots__ = ("_held", "_partial", "_released", "_rules", "_vocabulary", "length")
+    __slots__ = ("_held", "_length", "_partial", "_released", "_rules", "_vocabulary")
 
     def __init__(self, vocabulary: Vocabulary, rules: TextRules) -> None:
         self._vocabulary = vocabulary
@@ -17,18 +17,28 @@ class TextStream:
         self._partial = b""
         self._held = ""
         self._released: list[str] = []
-        self.length = 0  # characters so far, held ones included
+        self._length = 0  # characters so far, held ones included
+
+    def offset(self, token: int) -> int:
+        """Where this token would start: at the character that it continues, or after one that it breaks."""
+        if not self._partial or self._is_skipped(token):
+            return self._length
+        try:
+            codecs.utf_8_decode(self._partial + self._vocabulary.piece(token)[:1], "strict", False)
+        except UnicodeDecodeError:
+            return self._length + len(self._partial.decode(errors="replace"))
+        return self._length
 
     def add(self, token: int, may_stop: bool = True) -> str | None:
         """Returns the stop string that this token completes. Nothing may be added after that."""
-        if self._rules.skip_special and token in self._vocabulary.special:
+        if self._is_skipped(token):
             return None
         text = None if self._partial else self._vocabulary.texts.get(token)
         if text is None:
             pending = self._partial + self._vocabulary.piece(token)
             text, used = codecs.utf_8_decode(pending, "replace", False)
             self._partial = pending[used:]
-        self.length += len(text)
+        self._length += len(text)
         if not self._rules.stops:
             self._released.append(text)
             return None
@@ -42,6 +52,9 @@ class TextStream:
         text = "".join(self._released)
         self._released.clear()
         return text
+
+    def _is_skipped(self, token: int) -> bool:
+        return self._rules.skip_special and token in self._vocabulary.special
 
     def _watch(self, text: str, may_stop: bool) -> str | None:
         window = self._held + text
@@ -61,7 +74,7 @@ def spell(vocabulary: Vocabulary, ids: list[int]) -> tuple[str, list[int]]:
     stream = TextStream(vocabulary, TextRules(skip_special=False))
     offsets = []
     for token in ids:
-        offsets.append(stream.length)
+        offsets.append(stream.offset(token))
         stream.add(token)
     stream.end()
     return stream.take(), offsets

@@ -1,13 +1,14 @@
 """POST /v1/chat/completions."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from logitline.core import Service
 from logitline.core.generation import Generation
 from logitline.core.request import Delta, Fields
+from logitline.dialects.messages import Messages, chat_text
 from logitline.dialects.openai import (
     Choice,
     OpenAIBody,
@@ -16,41 +17,13 @@ from logitline.dialects.openai import (
     alternatives,
     token_usage,
 )
-from logitline.dialects.sampling import Count, Strict
+from logitline.dialects.sampling import Count
 from logitline.errors import RequestError
 from logitline_protocol.lines import Scores
 
 
-class TextPart(Strict, tag="text"):
-    text: str
-
-
-class Message(Strict, kw_only=True):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[TextPart] = ""
-    name: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: tuple[Any, ...] = ()
-    # These change nothing. The SDK's own messages, sent back as history, have the last two.
-    type: Any = None
-    annotations: Any = None
-    parsed: Any = None
-
-    def for_template(self) -> dict[str, str]:
-        if self.tool_calls:
-            raise RequestError("Tool calls are not supported.", param="tool_calls")
-        content = self.content
-        message = {
-            "role": self.role,
-            "content": content if isinstance(content, str) else "\n".join(part.text for part in content),
-            "name": self.name,
-            "reasoning_content": self.reasoning_content,
-        }
-        return {key: value for key, value in message.items() if value is not None}
-
-
 class ChatBody(OpenAIBody, kw_only=True):
-    messages: Annotated[list[Message], Meta(min_length=1)]
+    messages: Messages
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Count = 0
@@ -108,20 +81,11 @@ class ChatCall(OpenAICall):
         super().__init__(service, body)
         if body.top_logprobs and not body.logprobs:
             raise RequestError("This needs `logprobs: true`.", param="top_logprobs")
-        if body.continue_final_message and body.add_generation_prompt:
-            raise RequestError(
-                "This cannot be combined with `add_generation_prompt`.", param="continue_final_message"
-            )
-        text = service.tokenizer.render_chat(
-            [message.for_template() for message in body.messages],
-            add_generation_prompt=body.add_generation_prompt is not False and not body.continue_final_message,
-            continue_final_message=body.continue_final_message,
-            variables=body.chat_template_kwargs,
-        )
+        text = chat_text(service.tokenizer, body.messages, body)
         self._top = body.top_logprobs if body.logprobs or body.logprob_token_ids else None
         self._opened = False
         self._plan(
-            [service.prompt_ids(text, add_special_tokens=False)],  # the template has written them
+            [service.prompt_ids(text, add_special_tokens=False)],
             body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
             self._top,
             body.prompt_logprobs,

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from logitline.core import Service
+from logitline.core.request import in_dialect
 from logitline.dialects.body import decode
 from logitline.dialects.call import Call
 from logitline.dialects.generate import GenerateCall
@@ -33,7 +34,11 @@ def read_body(service: Service, schema: type[Any], fields: dict[str, Any]) -> An
 
 def split_generate(service: Service, body: GenerateBody) -> list[GenerateCall]:
     """One call for each prompt, so that a batch may have any size. All are checked before any runs."""
-    return [GenerateCall.read(service, single) for single in body.split()]
+    try:
+        singles = body.split()
+    except RequestError as error:
+        raise in_dialect(error, body.fields()) from None
+    return [GenerateCall.read(service, single) for single in singles]
 
 
 async def complete(service: Service, call: Call) -> Any:

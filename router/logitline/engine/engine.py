@@ -13,11 +13,13 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+from logitline.config import Config
 from logitline.dialects.call import Call, new_weight_version
 from logitline.dialects.decisions import DecisionCall
 from logitline.dialects.generate import GenerateCall
 from logitline.dialects.generate_body import GenerateBody
 from logitline.dialects.score import ScoreCall
+from logitline.dialects.tokenize import TokenizeBody, tokenize
 from logitline.engine import calls
 from logitline.engine.runtime import Runtime
 from logitline.engine.settings import Processors, engine_config, processor_specs
@@ -37,7 +39,7 @@ class Engine:
         replicas: int | None = None,
         processors: Processors = (),
         logprobs_mode: str | None = None,
-        config: str | os.PathLike[str] | None = None,
+        config: Config | str | os.PathLike[str] | None = None,
         progress: bool = True,
         **workers: Any,
     ) -> None:
@@ -88,6 +90,11 @@ class Engine:
     def decide(self, input: Any, questions: Any, **options: Any) -> Any:
         """Takes the fields of POST /v1/decisions, and gives its reply."""
         return self._complete(DecisionCall, {"input": input, "questions": questions, **options})
+
+    def tokenize(self, prompt: str | None = None, **options: Any) -> list[int]:
+        """Takes the fields of POST /tokenize, and gives its `tokens`."""
+        body = calls.read_body(self._service, TokenizeBody, {"prompt": prompt, **options})
+        return tokenize(self._service, body).tokens
 
     def flush_cache(self) -> None:
         self._runtime.run(self._service.fleet.flush())

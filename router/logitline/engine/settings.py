@@ -17,13 +17,13 @@ Processors = Mapping[str, type | str] | Iterable[type]
 
 
 def engine_config(
-    path: str | os.PathLike[str] | None,
+    base: Config | str | os.PathLike[str] | None,
     settings: dict[str, Any],
     workers: dict[str, Any],
     processors: dict[str, str],
 ) -> Config:
-    """`settings` and `workers` override the file, and the latter replace its replicas. None is not given."""
-    document = _given(msgspec.to_builtins(load_config(path))) if path else {}
+    """`settings` and `workers` override the base, and the latter replace its replicas. None is not given."""
+    document = msgspec.to_builtins(base if isinstance(base, Config) else load_config(base)) if base else {}
     document |= _given(settings)
     document["processors"] = document.get("processors", {}) | processors
     if workers := _given(workers):

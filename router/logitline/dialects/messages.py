@@ -1,0 +1,63 @@
+"""Chat messages, and the text that the model's template makes of them."""
+
+from typing import Annotated, Any, Literal, Protocol
+
+from msgspec import Meta
+
+from logitline.core.tokenizer import Tokenizer
+from logitline.dialects.sampling import Strict
+from logitline.errors import RequestError
+
+
+class TextPart(Strict, tag="text"):
+    text: str
+
+
+class Message(Strict, kw_only=True):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str | list[TextPart] = ""
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: tuple[Any, ...] = ()
+    # These change nothing. The SDK's own messages, sent back as history, have the last two.
+    type: Any = None
+    annotations: Any = None
+    parsed: Any = None
+
+
+Messages = Annotated[list[Message], Meta(min_length=1)]
+
+
+class TemplateOptions(Protocol):
+    add_generation_prompt: bool | None
+    continue_final_message: bool
+    chat_template_kwargs: dict[str, Any] | None
+
+
+def chat_text(tokenizer: Tokenizer, messages: list[Message], options: TemplateOptions) -> str:
+    """It has its special tokens already."""
+    if options.continue_final_message and options.add_generation_prompt:
+        raise RequestError(
+            "`continue_final_message` cannot be combined with `add_generation_prompt`.",
+            param="continue_final_message",
+        )
+    return tokenizer.render_chat(
+        [_for_template(message) for message in messages],
+        add_generation_prompt=options.add_generation_prompt is not False
+        and not options.continue_final_message,
+        continue_final_message=options.continue_final_message,
+        variables=options.chat_template_kwargs,
+    )
+
+
+def _for_template(message: Message) -> dict[str, str]:
+    if message.tool_calls:
+        raise RequestError("`tool_calls`: Tool calls are not supported.", param="tool_calls")
+    content = message.content
+    fields = {
+        "role": message.role,
+        "content": content if isinstance(content, str) else "\n".join(part.text for part in content),
+        "name": message.name,
+        "reasoning_content": message.reasoning_content,
+    }
+    return {key: value for key, value in fields.items() if value is not None}

@@ -1,0 +1,55 @@
+"""POST /tokenize, POST /detokenize and Engine.tokenize."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from logitline.core import Service
+from logitline.core.request import in_dialect
+from logitline.dialects.messages import Messages, chat_text
+from logitline.dialects.sampling import Strict
+from logitline.errors import RequestError
+
+
+class TokenizeBody(Strict, kw_only=True):
+    prompt: str | None = None
+    add_special_tokens: bool = True  # a chat's come from its template
+    messages: Messages | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] | None = None
+    model: str | None = None
+
+
+class Tokenized(Struct):
+    tokens: list[int]
+    count: int
+    max_model_len: int
+
+
+class DetokenizeBody(Strict, kw_only=True):
+    tokens: list[int]
+    model: str | None = None
+
+
+class Detokenized(Struct):
+    prompt: str
+
+
+def tokenize(service: Service, body: TokenizeBody) -> Tokenized:
+    service.check_model(body.model)
+    if body.messages is None and body.prompt is not None:
+        tokens = service.encode(body.prompt, body.add_special_tokens)
+    elif body.messages is not None and body.prompt is None:
+        tokens = service.encode(chat_text(service.tokenizer, body.messages, body), add_special_tokens=False)
+    else:
+        raise RequestError("Give either `prompt` or `messages`.", param="prompt")
+    return Tokenized(tokens, len(tokens), service.declared.ctx)
+
+
+def detokenize(service: Service, body: DetokenizeBody) -> Detokenized:
+    service.check_model(body.model)
+    try:
+        return Detokenized(service.decode(body.tokens))
+    except RequestError as error:
+        raise in_dialect(error, {}) from None

@@ -1,0 +1,25 @@
+import pytest
+
+from logitline_protocol.fake import FakeModel
+from tests.support.api import running_api
+from tests.support.server import fake_engines
+
+
+@pytest.fixture(scope="session")
+def api():
+    """SmolLM2's tokenizer before a fake engine whose vocabulary is larger, as that of many models is."""
+    engine = fake_engines("--ctx", 512, "--vocab", 49_200, "--processors", "budget")
+    with running_api(engine, processors={"budget": "logitline.processors:ThinkingBudget"}) as api:
+        yield api
+
+
+@pytest.fixture(scope="session")
+def slow_api():
+    """Its replies take minutes, so they are still running when a test acts on them."""
+    with running_api(fake_engines("--step-delay", 0.02, "--slots", 4, "--step-tokens", 16)) as api:
+        yield api
+
+
+@pytest.fixture(scope="session")
+def fake():
+    return FakeModel(vocab=49_200)
