@@ -17,7 +17,7 @@ Schema = TypeVar("Schema")
 # A transport makes its writer wait only when it holds more than 64 KiB.
 NEVER_BLOCKS = 32 * 1024
 _SLICE = 256 * 1024
-_ROW_DEPTH = 5  # from a reply down to the logprobs of one position
+_PARTS = 64
 
 
 async def read_body(request: web.Request, limits: Limits) -> bytes:
@@ -47,7 +47,7 @@ def json_response(reply: object, status: int = 200) -> web.Response:
 
 
 def encode(reply: object, large: bool) -> bytes:
-    return _encode_by_rows(reply, _ROW_DEPTH) if large else msgspec.json.encode(reply)
+    return _encode_in_parts(reply) if large else msgspec.json.encode(reply)
 
 
 async def write(request: web.Request, response: web.StreamResponse, data: bytes, timeout: float) -> None:
@@ -73,16 +73,18 @@ def _check_size(size: int, limits: Limits) -> None:
         )
 
 
-def _encode_by_rows(value: object, depth: int) -> bytes:
+def _encode_in_parts(value: object) -> bytes:
     """The same bytes as one call of the encoder, which would hold the interpreter lock throughout."""
-    if depth and isinstance(value, Struct):
+    if isinstance(value, Struct):
         fields = msgspec.structs.asdict(value).items()
-        parts = {
-            name: Raw(_encode_by_rows(part, depth - 1))
-            for name, part in fields
-            if isinstance(part, Struct | list)
+        nested = {
+            name: Raw(_encode_in_parts(part)) for name, part in fields if isinstance(part, Struct | list)
         }
-        value = msgspec.structs.replace(value, **parts)
-    elif depth and isinstance(value, list) and value and isinstance(value[-1], Struct | list | dict):
-        return b"[%b]" % b",".join([_encode_by_rows(part, depth - 1) for part in value])
-    return msgspec.json.encode(value)
+        return msgspec.json.encode(msgspec.structs.replace(value, **nested))
+    if not (isinstance(value, list) and value and isinstance(value[-1], Struct | list | dict)):
+        return msgspec.json.encode(value)
+    if len(value) <= _PARTS:
+        return b"[%b]" % b",".join([_encode_in_parts(part) for part in value])
+    size = len(value) // _PARTS
+    slices = (value[start : start + size] for start in range(0, len(value), size))
+    return b"[%b]" % b",".join([msgspec.json.encode(part)[1:-1] for part in slices])

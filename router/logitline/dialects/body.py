@@ -18,6 +18,7 @@ Schema = TypeVar("Schema")
 _OPAQUE = frozenset({"chat_template_kwargs", "custom_params", "data", "json", "metadata", "schema"})
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _STRUCTURE_STEPS = bytes.maketrans(b'"[{]}', b"\x00\x01\x01\xff\xff")
+_SEARCHED_BYTES = 2**21  # a larger body is refused quickly instead, with the offset of the fault
 _PLACE = re.compile(r" - at (?:`key` in )?`\$\.?([^`]*)`$")
 _FIELD = re.compile(r"Object (?:contains unknown|missing required) field `(.*)`$", re.DOTALL)
 
@@ -81,7 +82,7 @@ def _invalid(message: str) -> RequestError:
 def _undecodable(body: bytes, error: Exception) -> RequestError:
     """Python's own encoder writes NaN and lone surrogates. Its decoder can find the field that has one."""
     try:
-        path = _path_of_non_json(json.loads(body), "")
+        path = _path_of_non_json(json.loads(body), "") if len(body) <= _SEARCHED_BYTES else None
     except (ValueError, RecursionError):
         path = None
     if not path:

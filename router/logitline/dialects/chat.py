@@ -144,7 +144,7 @@ class ChatCall(OpenAICall):
         with_ids = self._options.return_token_ids
         top = [
             Alternative(labels[other], logprob, tuple(piece(other)), other if with_ids else None)
-            for other, logprob in alternatives(scores, k).items()
+            for other, logprob in alternatives(scores, k, int).items()
         ]
         entry = TokenLogprob(labels[token], scores.logprob, tuple(piece(token)), top)
         if with_ids:

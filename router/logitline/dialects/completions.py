@@ -1,6 +1,6 @@
 """POST /v1/completions."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 
@@ -11,6 +11,7 @@ from logitline.core.text import spell
 from logitline.core.validate import check_limit
 from logitline.dialects.openai import (
     Choice,
+    Key,
     OpenAIBody,
     OpenAICall,
     Reply,
@@ -107,21 +108,24 @@ class CompletionCall(OpenAICall):
     def _logprobs(
         self, ids: list[int], scores: Sequence[Scores | None], offsets: list[int], k: int
     ) -> CompletionLogprobs:
-        labels = self._labels
-        logprobs = CompletionLogprobs([labels[token] for token in ids], [], [], offsets)
-        top_ids: list[list[int] | None] = []
-        for token, position in zip(ids, scores, strict=True):
-            if position is None:
-                logprobs.token_logprobs.append(None)
-                logprobs.top_logprobs.append(None)
-                top_ids.append(None)
-                continue
-            shown = alternatives(position, k)
-            shown[token] = position.logprob
-            logprobs.token_logprobs.append(position.logprob)
-            logprobs.top_logprobs.append({labels[other]: value for other, value in shown.items()})
-            top_ids.append(list(shown))
+        label = self._labels.__getitem__
+        positions = list(zip(ids, scores, strict=True))
+        logprobs = CompletionLogprobs(
+            tokens=list(map(label, ids)),
+            token_logprobs=[None if position is None else position.logprob for position in scores],
+            top_logprobs=[_top(token, position, k, label) for token, position in positions],
+            text_offset=offsets,
+        )
         if self._options.return_token_ids:
-            logprobs.ranks = [position.rank if position else None for position in scores]
-            logprobs.top_token_ids = top_ids
+            rows = (_top(token, position, k, int) for token, position in positions)
+            logprobs.top_token_ids = [None if row is None else list(row) for row in rows]
+            logprobs.ranks = [None if position is None else position.rank for position in scores]
         return logprobs
+
+
+def _top(token: int, scores: Scores | None, k: int, key: Callable[[int], Key]) -> dict[Key, float] | None:
+    if scores is None:
+        return None
+    row = alternatives(scores, k, key)
+    row[key(token)] = scores.logprob
+    return row

@@ -1,7 +1,7 @@
 """What /v1/completions and /v1/chat/completions have in common."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
 from msgspec import Meta, Struct
@@ -85,6 +85,7 @@ class Choice(Struct, kw_only=True, omit_defaults=True):
 
 
 ChoiceType = TypeVar("ChoiceType")
+Key = TypeVar("Key")
 
 
 class Reply(Struct, Generic[ChoiceType], kw_only=True, omit_defaults=True):
@@ -110,11 +111,11 @@ def token_usage(generation: Generation) -> TokenUsage:
     )
 
 
-def alternatives(scores: Scores, k: int) -> dict[int, float]:
+def alternatives(scores: Scores, k: int, key: Callable[[int], Key]) -> dict[Key, float]:
     """The top k, best first, and then the named ids that are not among them."""
-    found = dict(zip(scores.top_ids[:k], scores.top_logprobs, strict=False))
+    found = dict(zip(map(key, scores.top_ids[:k]), scores.top_logprobs, strict=False))
     if scores.named_ids:
-        found.update(zip(scores.named_ids, scores.named_logprobs, strict=True))
+        found.update(zip(map(key, scores.named_ids), scores.named_logprobs, strict=True))
     return found
 
 
