@@ -28,7 +28,8 @@ def document() -> dict[str, Any]:
         "info": {
             "title": "logitline",
             "version": version("logitline"),
-            "description": "In a request, any field that is null counts as absent.",
+            "description": "In a request, a null field counts as absent. These pass and change nothing: "
+            "user, metadata, store, service_tier, safety_identifier and prompt_cache_*.",
         },
         "paths": {
             route.path: {method.lower(): _operation(route, contents) for method in route.methods}

@@ -38,6 +38,11 @@ class Service:
             raise RequestError("The model is still loading.", status=503, code="starting", retry_after=1)
         return declared
 
+    def end_ids(self) -> tuple[int, ...]:
+        """A config may keep a default end-of-sequence id that its own vocabulary does not reach."""
+        vocab = self.declared.vocab
+        return tuple(token for token in self.tokenizer.end_ids if 0 <= token < vocab)
+
     def check_model(self, name: str | None) -> None:
         if name not in (None, self.model_name, self.config.model):
             raise RequestError(

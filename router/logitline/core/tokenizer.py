@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import RemoteEntryNotFoundError, RepositoryNotFoundError
+from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError, RepositoryNotFoundError
 from transformers import PreTrainedTokenizerFast
 from transformers.utils.hub import cached_file
 
@@ -98,6 +98,10 @@ def load_tokenizer(model: str) -> Tokenizer:
     except (RepositoryNotFoundError, RemoteEntryNotFoundError):
         raise StartupError(
             f"{model} is neither a folder nor a model on the hub that you have access to"
+        ) from None
+    except LocalEntryNotFoundError:
+        raise StartupError(
+            f"cannot download {model}: check its name, and the connection to the hub"
         ) from None
     except Exception as error:  # tokenizers raises plain Exceptions for a broken file.
         raise StartupError(f"cannot load the tokenizer of {model}: {_first_line(error)}") from None

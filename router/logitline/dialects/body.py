@@ -14,8 +14,10 @@ from logitline.limits import Limits
 
 Schema = TypeVar("Schema")
 
+_IDLE = frozenset({"metadata", "safety_identifier", "service_tier", "store", "user"})
+_IDLE_VALUES: tuple[tuple[str, object], ...] = (("best_of", 1), ("tools", []))
 # These hold the client's own JSON, in which null is a value.
-_OPAQUE = frozenset({"chat_template_kwargs", "custom_params", "data", "json", "metadata", "schema"})
+_OPAQUE = frozenset({"chat_template_kwargs", "custom_params", "data", "json", "schema"})
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _STRUCTURE_STEPS = bytes.maketrans(b'"[{]}', b"\x00\x01\x01\xff\xff")
 _SEARCHED_BYTES = 2**21  # a larger body is refused quickly instead, with the offset of the fault
@@ -30,6 +32,7 @@ def decode(body: bytes, schema: type[Schema], limits: Limits) -> Schema:
         data = msgspec.json.decode(body)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise _undecodable(body, error) from None
+    _drop_idle(data)
     _drop_absent(data)
     try:
         return msgspec.convert(data, schema, str_keys=True)
@@ -50,6 +53,16 @@ def _check_structure(body: bytes, limits: Limits) -> None:
         )
     if steps.cumsum(dtype=np.int32).max(initial=0) > limits.max_json_depth:
         raise RequestError(f"The body is nested deeper than {limits.max_json_depth} levels (max_json_depth).")
+
+
+def _drop_idle(data: Any) -> None:
+    """Clients send these by habit, to any route, and they change nothing."""
+    if type(data) is dict:
+        for key in _IDLE.intersection(data):
+            del data[key]
+        for key, value in _IDLE_VALUES:
+            if data.get(key) == value:
+                del data[key]
 
 
 def _drop_absent(data: Any) -> None:

@@ -68,10 +68,6 @@ class DecisionBody(Strict, kw_only=True):
     questions: Annotated[list[Question], Meta(min_length=1, max_length=400)]
     cache_salt: Name = ""
     model: str | None = None
-    # These change nothing.
-    user: Any = None
-    metadata: Any = None
-    safety_identifier: Any = None
 
 
 def label_texts(question: Question) -> list[str]:

@@ -70,9 +70,6 @@ class GenerateBody(Strict, kw_only=True):
     rid: Name | list[Name] | None = None
     stream: bool = False
     model: str | None = None
-    # These change nothing.
-    user: Any = None
-    metadata: Any = None
 
     def is_batch(self) -> bool:
         return is_batch(self._prompts())

@@ -15,7 +15,7 @@ class TextPart(Strict, tag="text"):
 
 class Message(Strict, kw_only=True):
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[TextPart] = ""
+    content: str | list[TextPart] | None = None
     name: str | None = None
     reasoning_content: str | None = None
     tool_calls: tuple[Any, ...] = ()
@@ -53,7 +53,9 @@ def chat_text(tokenizer: Tokenizer, messages: list[Message], options: TemplateOp
 def _for_template(message: Message) -> dict[str, str]:
     if message.tool_calls:
         raise RequestError("`tool_calls`: Tool calls are not supported.", param="tool_calls")
-    content = message.content
+    if message.content is None and message.role != "assistant":
+        raise RequestError(f"`content`: A {message.role} message needs it.", param="content")
+    content = message.content or ""
     fields = {
         "role": message.role,
         "content": content if isinstance(content, str) else "\n".join(part.text for part in content),

@@ -56,12 +56,6 @@ class OpenAIBody(Sampling, kw_only=True):
     structured_outputs: StructuredOutputs | None = None
     best_of: int | None = None
     tools: tuple[Any, ...] = ()
-    # These change nothing.
-    user: Any = None
-    metadata: Any = None
-    store: Any = None
-    service_tier: Any = None
-    safety_identifier: Any = None
 
 
 class CachedTokens(Struct):
@@ -128,7 +122,7 @@ class OpenAICall(Call):
         service.check_model(body.model)
         if body.tools:
             raise RequestError("Tool calls are not supported.", param="tools")
-        if body.best_of not in (None, 1, body.n):
+        if body.best_of not in (None, body.n):
             raise RequestError("Only 1 or the value of `n` is supported.", param="best_of")
         if body.length_penalty != 1 and not body.use_beam_search:
             raise RequestError("This needs `use_beam_search`.", param="length_penalty")

@@ -81,7 +81,7 @@ class Sampling(Strict, kw_only=True):
                 "Structured output ends with an end-of-sequence token, which cannot be ignored.",
                 param="ignore_eos",
             )
-        stop_ids = () if self.ignore_eos else service.tokenizer.end_ids
+        stop_ids = () if self.ignore_eos else service.end_ids()
         if self.stop_token_ids:
             stop_ids = tuple(dict.fromkeys((*stop_ids, *self.stop_token_ids)))
         return Params(

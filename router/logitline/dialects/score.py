@@ -1,7 +1,7 @@
 """POST /v1/score and Engine.score: the probabilities of labels after each item."""
 
 import math
-from typing import Annotated, Any
+from typing import Annotated
 
 from msgspec import Meta, Struct
 
@@ -30,9 +30,6 @@ class ScoreBody(Strict, kw_only=True):
     apply_softmax: bool = False
     cache_salt: Name = ""
     model: str | None = None
-    # These change nothing.
-    user: Any = None
-    metadata: Any = None
 
 
 class ScoreReply(Struct):

@@ -55,6 +55,10 @@ class Runtime:
             self._abandon(source)
 
     def close(self) -> None:
+        if threading.current_thread() is self._thread:
+            # The garbage collector may drop an Engine here, and the loop cannot wait for itself.
+            threading.Thread(target=self.close).start()
+            return
         self._closed = True
         asyncio.run_coroutine_threadsafe(self._wind_down(), self._loop).result()
         self._loop.call_soon_threadsafe(self._loop.stop)

@@ -75,6 +75,7 @@ def test_nulls_and_fields_that_change_nothing_pass(api):
     for path, body in (COMPLETIONS, {"prompt": "a"}), (CHAT, {"messages": HELLO}):
         body |= {"seed": 1, "max_tokens": 3}
         assert api.ok(path, body | idle)["choices"] == api.ok(path, body)["choices"]
+    assert api.ok("/generate", {"text": "a"} | idle)["text"]
 
 
 def test_a_byte_order_mark_changes_nothing(api):

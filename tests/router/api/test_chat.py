@@ -69,6 +69,7 @@ def test_a_stream_opens_every_choice_with_its_role_and_ends_with_usage_on_reques
     ("options", "field"),
     [
         ({"messages": []}, "messages"),
+        ({"messages": [{"role": "user"}]}, "content"),
         ({"messages": [{"role": "tool", "content": "x"}]}, "messages[0].role"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0].type"),
         ({"messages": [{"role": "assistant", "tool_calls": [{"id": "1"}]}]}, "tool_calls"),

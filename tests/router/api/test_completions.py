@@ -184,6 +184,11 @@ def test_parts_of_a_character_and_ids_without_a_token_have_distinct_keys(api):
     assert keys[len(parts) :][:2] == ["token_id:49198", "token_id:49199"]
 
 
+def test_an_end_id_that_the_model_lacks_is_left_out(api, monkeypatch):
+    monkeypatch.setattr(api.service.tokenizer, "end_ids", (50_256, END))
+    assert api.choices(prompt="a", allowed_token_ids=[END])[0]["matched_stop"] == END
+
+
 def test_a_token_that_the_tokenizer_lacks_has_no_text(api):
     [choice] = api.choices(prompt=[49_199], allowed_token_ids=[49_199], max_tokens=1, echo=True, logprobs=0)
     assert (choice["text"], choice["logprobs"]["tokens"]) == ("", ["token_id:49199"] * 2)

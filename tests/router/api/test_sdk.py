@@ -3,6 +3,9 @@ import pytest
 
 from tests.support.api import HELLO
 
+# The SDK marks /v1/completions so.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
+
 
 @pytest.fixture
 def client(api):
