@@ -28,8 +28,10 @@ _BACKLOG = 2048
 _OPEN_FILES = 65_536
 
 
-def run(config: Config, path: Path | None, reread: Callable[[], Config]) -> None:
-    """Serve until SIGTERM or SIGINT. Raises StartupError."""
+def run(read: Callable[[], Config], path: Path | None) -> None:
+    """Serve until SIGTERM or SIGINT, and `read` again whenever `path` changes. Raises StartupError."""
+    edits = None if path is None else Edits(path)
+    config = read()
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
     _log.addHandler(handler)
@@ -37,16 +39,16 @@ def run(config: Config, path: Path | None, reread: Callable[[], Config]) -> None
     _log.propagate = False
     _allow_many_connections()
     with _bind(config.host, config.port) as listener:
-        uvloop.run(_Server(config, listener, path, reread).run())
+        uvloop.run(_Server(config, listener, edits, read).run())
 
 
 class _Server:
     def __init__(
-        self, config: Config, listener: socket.socket, path: Path | None, reread: Callable[[], Config]
+        self, config: Config, listener: socket.socket, edits: Edits | None, reread: Callable[[], Config]
     ):
         self._fleet = Fleet(config)
         self._listener = listener
-        self._edits = None if path is None else Edits(path)
+        self._edits = edits
         self._reread = reread
         self._runner: web.AppRunner | None = None
         self._signalled = asyncio.Event()

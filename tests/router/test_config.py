@@ -1,6 +1,9 @@
 import asyncio
+import re
+from pathlib import Path
 
 import pytest
+from msgspec.structs import asdict
 
 from logitline.cli.serve import overridden
 from logitline.config import Config, ReplicaGroup, load_config, with_environment
@@ -40,6 +43,7 @@ def test_a_file_saved_on_windows_reads_like_a_clean_one(path, encoding, newline)
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        ("\n", "is empty"),
         ("modle = 'm'", "unknown key 'modle'; the nearest valid key is `model`"),
         ("[[replica]]", "nearest valid key is `replicas`"),
         (
@@ -95,6 +99,18 @@ def test_flags_override_the_file_and_keep_the_rest(path):
     config = overridden(load_config(path), {"port": 1}, {"count": 3}, {"other": "m:C"})
     assert (config.model, config.port, list(config.processors)) == ("módel", 1, ["budget", "other"])
     assert config.replicas == (ReplicaGroup(count=3, logprobs="first"), ReplicaGroup(dns="workers:5555"))
+
+
+def test_the_manual_has_every_key_and_true_defaults_and_examples(path):
+    manual = (Path(__file__).parents[2] / "docs" / "config.md").read_text()
+    config = Config()
+    for key in {*config.__struct_fields__, *ReplicaGroup.__struct_fields__}:
+        assert re.search(rf"[`\[]{key}\b", manual), key
+    for key, default in (asdict(config.limits) | asdict(config.fleet)).items():
+        assert f"| `{key}` | {f'`{default}`' if isinstance(default, str) else int(default)} |" in manual
+    for example in re.findall(r"```toml\n(.*?)```", manual, re.DOTALL):
+        path.write_text(example)
+        assert load_config(path) != config
 
 
 async def test_an_edit_is_announced_once_and_force_needs_no_edit(path):

@@ -62,7 +62,7 @@ def to_toml(config):
         lines += [f"[{name}]", *pairs(table)]
     for group in config.get("replicas", []):
         lines += ["[[replicas]]", *pairs(group)]
-    return "\n".join([*lines, ""])
+    return "\n".join(["# Written by a test", *lines, ""])
 
 
 class Router:

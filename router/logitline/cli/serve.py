@@ -57,10 +57,9 @@ def serve(
         base = Config() if config is None else load_config(config)
         return with_environment(overridden(base, top, local, processors))
 
-    first = read()
     from logitline.server import run
 
-    run(first, config, read)
+    run(read, config)
 
 
 def overridden(

@@ -28,6 +28,9 @@ def load_config(path: str | os.PathLike[str]) -> Config:
         raise StartupError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise StartupError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    if not text.strip():
+        # More likely a failed save than a wish for the defaults, which have no API key.
+        raise StartupError(f"{path} is empty")
     try:
         return parse_config(tomllib.loads(text))
     except tomllib.TOMLDecodeError as error:

@@ -13,6 +13,7 @@ from logitline.fleet.routing import PrefixMemory
 from logitline.fleet.sequence import Sequence
 from logitline_protocol.codec import ProtocolError
 from logitline_protocol.lines import (
+    Begin,
     Bye,
     Command,
     Done,
@@ -30,6 +31,8 @@ from logitline_protocol.lines import (
 )
 from logitline_protocol.links import Link, LinkClosed
 from logitline_protocol.slot import SlotState
+
+_IDS_PER_MESSAGE = 65_536  # writing out more at once would hold up every stream
 
 
 class Owner(Protocol):
@@ -84,7 +87,9 @@ class Connection:
         self.ready = narrowed(self._declared, group)
         self.lanes = max(self.ready.slots, 1)
         # Enough that it never idles between two messages. The rest wait in the router, for whoever is free.
-        self._window = max(2 * self.ready.slots, 1) if group.slots is None else self.lanes
+        self._window = (
+            max(2 * self.ready.slots, 1) if self.ready.slots == self._declared.slots else self.lanes
+        )
 
     @property
     def has_room(self) -> bool:
@@ -205,6 +210,14 @@ class Connection:
         self._outbox.append(command)
 
     def _send_outbox(self) -> None:
-        commands, self._outbox = self._outbox, []
-        if not self._closed:
-            self._link.send(commands)
+        if self._closed:
+            return
+        count = ids = 0
+        for command in self._outbox:
+            if ids > _IDS_PER_MESSAGE:
+                asyncio.get_running_loop().call_soon(self._send_outbox)
+                break
+            count += 1
+            ids += len(command.ids) if isinstance(command, Begin) else 0
+        self._link.send(self._outbox[:count])
+        del self._outbox[:count]

@@ -54,9 +54,13 @@ def widest(declarations: Collection[Ready]) -> Ready:
 
 
 def first_unmet(ready: Ready, begins: Iterable[Begin]) -> Unmet | None:
+    checked = None
     for begin in begins:
-        if (problem := unmet(ready, begin)) is not None:
+        # Another choice of the same prompt is not worth another pass over its ids.
+        same = begin.max_new, begin.ids, replace(begin.params, choice=0)
+        if same != checked and (problem := unmet(ready, begin)) is not None:
             return problem
+        checked = same
     return None
 
 

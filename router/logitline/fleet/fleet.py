@@ -48,9 +48,7 @@ class Fleet:
         while not self.healthy:
             for replica in self._roster:
                 if replica.problem is not None and replica.last_ready is None and not replica.spec.address:
-                    explains_itself = not replica.problem.startswith(("it ", "its "))
-                    where = "" if explains_itself else f"replica {replica.spec.name} cannot start: "
-                    raise StartupError(where + replica.problem)
+                    raise StartupError(f"replica {replica.spec.name} cannot start: {replica.problem}")
             if self._closed:
                 raise StartupError("the server was stopped before it was ready")
             await asyncio.sleep(_STARTUP_POLL_SECONDS)
@@ -118,10 +116,8 @@ class Fleet:
     @property
     def healthy(self) -> bool:
         """Whether a request can be served, if only after a pause."""
-        serving = not self._closed and any(each.serving for each in self._dispatcher.connections)
-        if serving and not self._has_started:
-            self._has_started = all(replica.last_ready or replica.spec.address for replica in self._roster)
-        return serving and self._has_started
+        serving = any(connection.serving for connection in self._dispatcher.connections)
+        return serving and self._has_started and not self._closed
 
     @property
     def model_path(self) -> str:
@@ -172,6 +168,10 @@ class Fleet:
         known += [ready for replica in self._roster if (ready := replica.declared) is not None]
         if known:
             self.declared = declared.widest(known)
+        if self._dispatcher.connections and not self._has_started:
+            self._has_started = all(
+                each.last_ready or each.spec.address for each in self._roster.planned.values()
+            )
         self._dispatcher.place_waiting()
 
     def _check_worth_waiting(self, job: Job) -> None:
@@ -180,11 +180,13 @@ class Fleet:
             raise unavailable()
         patience = time.monotonic() - self.config.fleet.replica_wait_seconds
         problems, could = [], False
+        by_group = {replica.group: replica.declared for replica in self._roster if replica.declared}
         for replica in self._roster.planned.values():
-            ready = replica.declared or declared.at_most(replica.group, self.declared, self.config.processors)
+            ready = replica.declared or by_group.get(replica.group)
+            ready = ready or declared.at_most(replica.group, self.declared, self.config.processors)
             if problem := job.unmet(ready):
                 problems.append(problem)
-            elif replica.declared and replica.down_since > patience:
+            elif self._has_started and replica.down_since > patience:
                 return
             else:
                 could = True

@@ -14,7 +14,10 @@ from typing import Self
 
 from logitline.config.loading import KEY_VARIABLES
 
-_FATAL_LINE = re.compile(r"(?:^|(?<=\r))(?:\x1b\[[\d;?]*\w)*error: (.*?)\r?\n", re.MULTILINE)
+# On a terminal, a line may start with what erased a progress bar.
+_LINE_START = r"(?:^|(?<=\r))(?:\x1b\[[\d;?]*\w)*"
+_FATAL_LINE = re.compile(rf"{_LINE_START}error: (.*?)\r?\n", re.MULTILINE)
+_PERHAPS_FATAL = re.compile(rf"{_LINE_START}e.*\Z", re.MULTILINE)
 _PATIENCE = 5.0  # seconds between SIGTERM and SIGKILL
 _LONGEST_LINE = 2**26
 
@@ -26,6 +29,7 @@ class Child:
         self.process = process
         self.starting = True
         self._fatal: str | None = None
+        self._unfinished = ""
         self._messages = messages
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         os.set_blocking(messages, False)
@@ -61,6 +65,8 @@ class Child:
         return f"it was ended by signal {-code}" if code < 0 else f"it exited with code {code}"
 
     async def stop(self, *, gently: bool) -> None:
+        assert self.process.stdin is not None
+        self.process.stdin.close()
         try:
             if gently and self.process.returncode is None:
                 self._signal(signal.SIGTERM)
@@ -70,8 +76,6 @@ class Child:
             self._signal(signal.SIGKILL)  # also whatever a wrapper script has left in the group
             asyncio.get_running_loop().remove_reader(self._messages)
             os.close(self._messages)
-            assert self.process.stdin is not None
-            self.process.stdin.close()
         await self.process.wait()
 
     def _signal(self, number: signal.Signals) -> None:
@@ -86,13 +90,15 @@ class Child:
             return False
         except OSError:  # the end of a terminal's output
             chunk = b""
+        text, self._unfinished = self._unfinished + self._decoder.decode(chunk), ""
         if not chunk:
             asyncio.get_running_loop().remove_reader(self._messages)
-            return False
-        text = self._decoder.decode(chunk)
-        if self.starting and (fatal := _FATAL_LINE.search(text)):
-            self._fatal = fatal[1]
-            text = text[: fatal.start()] + text[fatal.end() :]
+        elif self.starting:
+            if fatal := _FATAL_LINE.search(text):
+                self._fatal = fatal[1]
+                text = text[: fatal.start()] + text[fatal.end() :]
+            if unfinished := _PERHAPS_FATAL.search(text):
+                text, self._unfinished = text[: unfinished.start()], unfinished[0]
         with contextlib.suppress(OSError, ValueError):  # nobody reads our stderr any more
             print(text, end="", file=sys.stderr, flush=True)
-        return True
+        return bool(chunk)

@@ -142,6 +142,9 @@ class Replica:
                     await self._serve(link, await self._watch(greet(link, patience)))
             except Lost as lost:
                 problem = str(lost)
+            except Exception as error:  # such as a full disk; this replica must not be forgotten over it
+                _log.exception("Cannot keep %s running", self.spec.name)
+                problem = f"it met {error!r}"
             if self._served > served or (self.down_since > started + _STABLE_SECONDS):
                 delay = _FIRST_DELAY
             is_fatal = not self.settled and not self.spec.address  # the fleet reports these
@@ -197,8 +200,8 @@ class Replica:
         try:
             self._supervisor.joined(connection)
             await self._watch(connection.listen())
-        except Lost as lost:
-            fault = None if connection.leaving else str(lost)
+        except Exception as error:
+            fault = None if connection.leaving else str(error)
             raise
         finally:
             self.connection, self.down_since = None, time.monotonic()

@@ -24,6 +24,7 @@ class Versions:
         self._witnessed = False  # whether a replica was seen changing to `current`
         self._superseded: set[Weights] = set()
         self._seen: set[Weights] = set()
+        self._initial: set[Weights] = set()
 
     def updated(self, weights: Weights) -> None:
         self.current, self._witnessed = weights, True
@@ -40,6 +41,8 @@ class Versions:
 
     def joined(self, weights: Weights, *, current_is_served: bool) -> bool:
         """Note a new replica. True if its weights are surely old, and not another router's newest."""
+        if weights.version == INITIAL_VERSION:
+            self._initial.add(weights)
         if weights.version == INITIAL_VERSION or weights in self._seen:
             self._seen.add(weights)
             return True
@@ -53,4 +56,6 @@ class Versions:
     def is_outdated(self, weights: Weights) -> bool:
         if self.current is None or weights == self.current:
             return False
+        if {weights, self.current} <= self._initial:
+            return False  # after a rollback to the start, where each may have its own path to the model
         return self._witnessed or weights.version == INITIAL_VERSION or weights in self._superseded

@@ -116,6 +116,8 @@ def test_another_routers_update_and_its_rollback_are_followed():
     assert versions.current == V1 and versions.is_outdated(BOOT)
     versions.changed(V1, BOOT)
     assert versions.current == BOOT and versions.is_outdated(V1)
+    versions.joined(same_model := Weights("/models/m", "default"), current_is_served=True)
+    assert not versions.is_outdated(same_model)
 
 
 def test_a_late_catch_up_by_another_router_is_no_update():

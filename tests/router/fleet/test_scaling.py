@@ -1,12 +1,11 @@
 import asyncio
 import os
 import socket
-import sys
 
 import pytest
 from msgspec.structs import replace
 
-from logitline.errors import StartupError
+from logitline.errors import RequestError, StartupError
 from tests.support.fleets import (
     answer,
     config_of,
@@ -53,6 +52,13 @@ async def test_a_replica_serves_until_its_successor_does():
             assert fleet.healthy
             assert await answer(fleet, request()) == oracle(request())
         assert [replica.slots for replica in serving(fleet)] == [3]
+
+
+async def test_a_replica_that_is_still_starting_is_taken_to_be_like_its_group():
+    async with running_fleet(paced(1, "--logprobs", "none")) as fleet:
+        await fleet.reconfigure(config_of(paced(2, "--logprobs", "none")))
+        with pytest.raises(RequestError, match="logprobs=none"):
+            fleet.submit(request(logprobs=1))
 
 
 async def test_narrowing_applies_without_a_restart_and_the_model_cannot_change():
@@ -106,7 +112,10 @@ async def test_a_tcp_worker_needs_the_right_key():
         (["no-such-program"], "cannot run no-such-program: No such file or directory"),
         (["false"], "replica command-0 cannot start: it exited with code 1"),
         (["echo", "hello"], "replica command-0 cannot start: it broke the protocol"),
-        ([sys.executable, "-c", "import sys; sys.exit('10%\\nerror: no such model')"], "^no such model$"),
+        (
+            ["sh", "-c", "exec >&2; printf '10%%\\nerr'; sleep 0.1; echo 'or: no such model'; exit 2"],
+            "cannot start: no such model$",
+        ),
     ],
 )
 async def test_a_replica_that_cannot_start_is_one_clear_error(command, message, capsys):

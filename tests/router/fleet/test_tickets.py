@@ -94,6 +94,12 @@ async def test_an_engines_error_fails_its_request_alone():
         assert fleet.status().replicas[0].restarts == 0
 
 
+async def test_prompts_too_long_for_one_message_all_arrive():
+    async with running_fleet(fake_engines("--step-tokens", 8000)) as fleet:
+        begins = request(1, prompt=range(8000), n=20)
+        assert await answer(fleet, begins) == oracle(begins)
+
+
 async def test_closing_the_fleet_fails_open_requests():
     async with running_fleet(SLOW) as fleet:
         ticket = fleet.submit(request(ENDLESS))
