@@ -27,7 +27,7 @@ def serve(
     port: Annotated[int | None, typer.Option(help="0 takes a free port.", show_default="8000")] = None,
     served_model_name: Annotated[str | None, typer.Option(help="The model's name in the API.")] = None,
     api_key: Annotated[
-        str | None, typer.Option(help="Require this bearer token. Prefer LOGITLINE_API_KEY, which ps hides.")
+        str | None, typer.Option(help="Require this bearer token. Prefer LOGITLINE_API_KEY.")
     ] = None,
     admin_key: Annotated[
         str | None, typer.Option(help="The token for administration. Prefer LOGITLINE_ADMIN_KEY.")

@@ -114,6 +114,9 @@ class Job:
     def stop(self, index: int) -> None:
         unread = self.ticket.unread
         unread[:] = [line for line in unread if line.slot != index or isinstance(line, Done)]
+        for line in unread:
+            if line.slot == index and isinstance(line, Done):
+                line.reason = "cancel"
         if not self._open or (sequence := self._sequences[index]).ended or sequence.stopped:
             return
         sequence.stopped = True

@@ -33,6 +33,8 @@ class Sequence:
         line.slot = self.begin.slot
         if isinstance(line, Done):
             self.ended = True
+            if self.stopped:
+                line.reason = "cancel"  # it may have ended by itself, but its last lines were dropped
             if not params.beams:
                 line.generated = len(self.output)
             elif not self.stopped:

@@ -53,7 +53,7 @@ class Ticket:
         return lines
 
     def stop(self, index: int) -> None:
-        """End one sequence early. Nothing more comes for it but its DONE, which has the cache counts."""
+        """End one sequence early. Nothing more comes for it but DONE cancel, which has the cache counts."""
         self._handle.stop(index)
 
     def abort(self) -> None:
