@@ -1,0 +1,3 @@
+from logitline_worker.cli import app
+
+app(prog_name="logitline worker")

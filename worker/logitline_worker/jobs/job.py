@@ -1,0 +1,82 @@
+"""What every slot does: score its prompt if asked, and end exactly once."""
+
+from logitline_protocol.lines import Begin, Done, PromptLogprob, Reason, SlotLine
+from logitline_worker.sampling.pick import Outcome, Pick, Picked, Report, SlotError
+from logitline_worker.scheduling.scheduler import Scheduler, Work
+from logitline_worker.scheduling.sequence import Sequence
+
+# Prompt logprobs are kept with the cached pages unless they would take up a good part of one.
+_MOST_KEPT_ENTRIES = 32
+
+
+class Job:
+    """By itself, a slot that generates nothing. Subclasses add `_next_picks` and `_advance`."""
+
+    def __init__(self, request: Begin, scheduler: Scheduler, *, continues: bool = False) -> None:
+        self.request, self._scheduler = request, scheduler
+        params = request.params
+        self._prompt_length = len(request.ids) - params.resume
+        self._first = Sequence(request.slot, list(request.ids), params.salt, continues)
+        self._generated = 0
+        self.reason: Reason | None = None  # set once it has ended
+        if params.prompt_logprobs is not None:
+            self._prompt_report = Report(params.prompt_mode, params.prompt_logprobs, params.ids)
+            self._first.unscored = range(params.prompt_start - 1, self._prompt_length - 1)
+            if params.prompt_logprobs + len(params.ids) <= _MOST_KEPT_ENTRIES:
+                temperature = params.temperature if params.prompt_mode == "scaled" else 1
+                self._first.question = self._prompt_report, temperature
+        scheduler.add(self._first)
+
+    def picks(self, work: Work) -> list[Pick]:
+        """One for each scored position, then those that continue the sequence. May shorten the draft."""
+        ids, temperature = work.sequence.ids, self.request.params.temperature
+        picks = [Pick(ids[position + 1], self._prompt_report, temperature) for position in work.scored]
+        return picks + self._next_picks(work) if work.samples else picks
+
+    def accept(self, work: Work, outcomes: list[Outcome]) -> list[SlotLine]:
+        sequence = work.sequence
+        lines: list[SlotLine] = []
+        if sequence.recalled or work.scored:
+            first = sequence.unscored.start - len(sequence.recalled)
+            found, sequence.recalled = sequence.recalled, []
+            for position, outcome in zip(work.scored, outcomes, strict=False):
+                if scores := succeeded(outcome).scores:
+                    sequence.keep(position, scores)
+                    found.append(scores)
+            lines += [
+                PromptLogprob(sequence.slot, position, scores)
+                for position, scores in enumerate(found, first + 1)
+            ]
+        if work.samples:
+            return lines + self._advance(work, outcomes[len(work.scored) :])
+        self._scheduler.complete(work)
+        if not (sequence.continues or sequence.unscored) and sequence.computed >= sequence.wanted:
+            self.reason = ending(self.request, sequence.ids) or "length"
+        return lines
+
+    def release(self) -> None:
+        self._scheduler.remove(self._first)
+
+    def done(self, reason: Reason, compiled: int) -> Done:
+        cached = min(self._first.cached or 0, self._prompt_length)
+        return Done(self.request.slot, reason, self._generated, cached, compiled)
+
+    def _next_picks(self, work: Work) -> list[Pick]:
+        raise NotImplementedError
+
+    def _advance(self, work: Work, outcomes: list[Outcome]) -> list[SlotLine]:
+        raise NotImplementedError
+
+
+def succeeded(outcome: Outcome) -> Picked:
+    if isinstance(outcome, SlotError):
+        raise outcome
+    return outcome
+
+
+def ending(request: Begin, ids: list[int]) -> Reason | None:
+    """Why a sequence that has grown to `ids` is over, if it is."""
+    output_length = len(ids) - len(request.ids) + request.params.resume
+    if output_length and ids[-1] in request.params.stop_ids:
+        return "stop"
+    return "length" if output_length >= request.max_new else None

@@ -1,0 +1,1 @@
+"""One kernel interface, and a back end for each kind of device."""

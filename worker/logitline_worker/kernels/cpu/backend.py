@@ -1,0 +1,89 @@
+"""The kernel interface on the CPU."""
+
+import os
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from logitline_worker.kernels.cpu import attention, matmul, select
+from logitline_worker.kernels.cpu.build import Kernels
+from logitline_worker.kernels.cpu.cache import CpuCache, page_bytes
+from logitline_worker.kernels.cpu.memory import Arena, address, allocate
+from logitline_worker.kernels.cpu.program import CpuMatrix, CpuProgram
+from logitline_worker.kernels.cpu.simd import LANES
+from logitline_worker.kernels.cpu.team import Team
+from logitline_worker.kernels.cpu.tile import PANEL
+from logitline_worker.kernels.cpu.weights import store_weights
+from logitline_worker.kernels.interface import Activation, CacheShape
+from logitline_worker.kernels.picks import RESULT, TOP, PickResults, PickTable
+
+_ACTIVATIONS = {None: matmul.IDENTITY, "silu": matmul.SILU, "gelu": matmul.GELU}
+_MOST_CACHE_BYTES = 4 << 30
+
+
+class CpuBackend:
+    # Raise the number with any change to an order of operations, here or in the sampler.
+    identity = "cpu-1 float32"
+    step_tokens = 264
+    cheap_rows = 8
+
+    def __init__(self, threads: int, report: Callable[[str], None]) -> None:
+        self.kernels = Kernels(report)
+        self.team = Team(threads, self.kernels.lead, self.kernels.help)
+        self.team.reserve_scratch(max(matmul.SCRATCH_FLOATS, select.SCRATCH_FLOATS))
+        self._arena = Arena()
+        self._select_job = np.zeros(1, select.SELECT)
+        job = address(self._select_job)
+        self._select_task = np.array([[self.kernels.select.compiled.address, job, 0, job, 1]], np.int64)
+
+    @property
+    def compilations(self) -> int:
+        return self.kernels.counter.count
+
+    def matrix(
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        *,
+        activation: Activation | None = None,
+        gated: bool = False,
+    ) -> CpuMatrix:
+        bias = torch.zeros(len(weight)) if bias is None else bias
+        if gated:
+            weight, bias = (
+                part.unflatten(0, (2, -1, LANES)).transpose(0, 1).flatten(0, 2) for part in (weight, bias)
+            )
+        weights = store_weights(weight, self._arena, self.kernels.pack)
+        bias = self.constant(torch.nn.functional.pad(bias, (0, -len(bias) % PANEL)))
+        return CpuMatrix(weights, bias, _ACTIVATIONS[activation], gated)
+
+    def constant(self, values: Tensor) -> Tensor:
+        return values.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+
+    def buffer(self, rows: int, width: int, *, precise: bool = False) -> Tensor:
+        # Room for whole panels, and an odd number of cache lines, so that rows spread over the cache's sets.
+        stride = width + -width % PANEL + LANES
+        return torch.from_numpy(allocate((rows, stride), np.float32, huge=True))[:, :width]
+
+    def affordable_pages(self, shape: CacheShape) -> int:
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return min(memory // 4, _MOST_CACHE_BYTES) // page_bytes(shape)
+
+    def cache(self, shape: CacheShape, pages: int) -> CpuCache:
+        self.team.reserve_scratch(attention.scratch_floats(shape))
+        return CpuCache(shape, pages)
+
+    def program(self, cache: CpuCache, rows: int) -> CpuProgram:
+        return CpuProgram(self.kernels, self.team, cache)
+
+    def select(self, logits: Tensor, table: PickTable) -> PickResults:
+        count = len(table.picks)
+        results, top = np.zeros(count, RESULT), np.zeros(table.top_total, TOP)
+        named, unedited = np.zeros(len(table.named_ids), np.float32), np.empty(len(table.edits), np.float32)
+        arrays = (table.picks, table.edits, table.masks, table.named_ids, results, top, named, unedited)
+        places = (address(array) if array.size else 0 for array in arrays)
+        self._select_job[0] = (count, logits.data_ptr(), logits.stride(0), logits.shape[1], *places)
+        self.team.run(self._select_task)
+        return PickResults(results, top, named)

@@ -1,0 +1,38 @@
+"""Aligned, lazily touched memory, and its addresses."""
+
+import math
+import mmap
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+CACHE_LINE = 64
+_ARENA_BYTES = 64 << 20
+
+
+def allocate(shape: tuple[int, ...], dtype: DTypeLike, *, huge: bool = False) -> NDArray[Any]:
+    """Zeros that take up memory only once they are written. Huge pages suit what is streamed."""
+    count = math.prod(shape)
+    block = mmap.mmap(-1, max(count * np.dtype(dtype).itemsize, 1), flags=mmap.MAP_PRIVATE)
+    if huge and hasattr(mmap, "MADV_HUGEPAGE"):
+        block.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(block, dtype, count).reshape(shape)
+
+
+def address(array: NDArray[Any]) -> int:
+    return array.ctypes.data
+
+
+class Arena:
+    """Lays arrays end to end, so that those smaller than a huge page still get some."""
+
+    def __init__(self) -> None:
+        self._rest = np.empty(0, np.uint8)
+
+    def allocate(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if size > len(self._rest):
+            self._rest = allocate((max(size, _ARENA_BYTES),), np.uint8, huge=True)
+        taken, self._rest = self._rest[:size], self._rest[size + -size % CACHE_LINE :]
+        return taken.view(dtype).reshape(shape)

@@ -1,0 +1,1 @@
+"""From a checkpoint to the two programs that run it."""

@@ -1,0 +1,118 @@
+"""Map each family's tensors onto the same layers."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+
+from logitline_protocol.engine import LoadError
+from logitline_worker.kernels.interface import Backend, Matrix, Norm
+from logitline_worker.model.checkpoint import Checkpoint
+
+# Buffers that some checkpoints store though they are not weights, and a tied head's second copy.
+_REDUNDANT = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias", "lm_head.weight")
+
+
+@dataclass(frozen=True)
+class Layer:
+    attention_norm: Norm
+    qkv: Matrix
+    query_norm: Norm | None
+    key_norm: Norm | None
+    output: Matrix
+    mlp_norm: Norm
+    up: Matrix
+    down: Matrix
+
+
+@dataclass(frozen=True)
+class ModelWeights:
+    embedding: Matrix
+    positions: Matrix | None
+    layers: list[Layer]
+    final_norm: Norm
+    head: Matrix
+
+
+def load_weights(checkpoint: Checkpoint, backend: Backend, layer_numbers: Iterable[int]) -> ModelWeights:
+    """`layer_numbers` counts the layers from 0, and may show progress as it does."""
+    architecture, reader = checkpoint.architecture, _Reader(checkpoint, backend)
+    hidden, positions = architecture.hidden_size, None
+    if architecture.family == "gpt2":
+        root = "transformer." if "transformer.wte.weight" in checkpoint else ""
+        embedding = reader.linear(hidden, {f"{root}wte": architecture.vocabulary})
+        positions = reader.linear(hidden, {f"{root}wpe": architecture.context})
+        layers = [reader.gpt2_layer(f"{root}h.{number}") for number in layer_numbers]
+        final_norm = reader.norm(f"{root}ln_f", hidden)
+    else:
+        embedding = reader.linear(hidden, {"model.embed_tokens": architecture.vocabulary})
+        layers = [reader.llama_layer(f"model.layers.{number}") for number in layer_numbers]
+        final_norm = reader.norm("model.norm", hidden)
+    head = embedding if architecture.tied else reader.linear(hidden, {"lm_head": architecture.vocabulary})
+    if unused := [name for name in checkpoint.unread if not name.endswith(_REDUNDANT)]:
+        raise LoadError(f"{checkpoint.name} has a tensor that its architecture does not use: {unused[0]}")
+    return ModelWeights(embedding, positions, layers, final_norm, head)
+
+
+class _Reader:
+    def __init__(self, checkpoint: Checkpoint, backend: Backend) -> None:
+        self._checkpoint, self._backend = checkpoint, backend
+        self._architecture = checkpoint.architecture
+
+    def llama_layer(self, layer: str) -> Layer:
+        sizes = self._architecture
+        hidden, wide, head = sizes.hidden_size, sizes.intermediate_size, sizes.head_size
+        attention, mlp = f"{layer}.self_attn", f"{layer}.mlp"
+        heads = {"q": sizes.heads, "k": sizes.kv_heads, "v": sizes.kv_heads}
+        normed = sizes.family == "qwen3"
+        return Layer(
+            attention_norm=self.norm(f"{layer}.input_layernorm", hidden),
+            qkv=self.linear(
+                hidden, {f"{attention}.{part}_proj": count * head for part, count in heads.items()}
+            ),
+            query_norm=self.norm(f"{attention}.q_norm", head) if normed else None,
+            key_norm=self.norm(f"{attention}.k_norm", head) if normed else None,
+            output=self.linear(sizes.heads * head, {f"{attention}.o_proj": hidden}),
+            mlp_norm=self.norm(f"{layer}.post_attention_layernorm", hidden),
+            up=self.linear(hidden, {f"{mlp}.gate_proj": wide, f"{mlp}.up_proj": wide}, activated=True),
+            down=self.linear(wide, {f"{mlp}.down_proj": hidden}),
+        )
+
+    def gpt2_layer(self, layer: str) -> Layer:
+        hidden, wide = self._architecture.hidden_size, self._architecture.intermediate_size
+        return Layer(
+            attention_norm=self.norm(f"{layer}.ln_1", hidden),
+            qkv=self.linear(hidden, {f"{layer}.attn.c_attn": 3 * hidden}, transposed=True),
+            query_norm=None,
+            key_norm=None,
+            output=self.linear(hidden, {f"{layer}.attn.c_proj": hidden}, transposed=True),
+            mlp_norm=self.norm(f"{layer}.ln_2", hidden),
+            up=self.linear(hidden, {f"{layer}.mlp.c_fc": wide}, transposed=True, activated=True),
+            down=self.linear(wide, {f"{layer}.mlp.c_proj": hidden}, transposed=True),
+        )
+
+    def norm(self, name: str, width: int) -> Norm:
+        def constant(part: str) -> torch.Tensor:
+            return self._backend.constant(self._checkpoint.take(f"{name}.{part}", width))
+
+        centred = self._architecture.family == "gpt2"
+        return Norm(constant("weight"), constant("bias") if centred else None, self._architecture.epsilon)
+
+    def linear(
+        self, inputs: int, parts: dict[str, int], *, transposed: bool = False, activated: bool = False
+    ) -> Matrix:
+        """One matrix from `parts`, stacked, each with its number of outputs. Two that are activated are a gate."""
+        take = self._checkpoint.take
+        weights = [
+            take(f"{name}.weight", inputs, outputs).T
+            if transposed
+            else take(f"{name}.weight", outputs, inputs)
+            for name, outputs in parts.items()
+        ]
+        biased = any(f"{name}.bias" in self._checkpoint for name in parts)
+        return self._backend.matrix(
+            torch.cat(weights) if len(weights) > 1 else weights[0],
+            torch.cat([take(f"{name}.bias", outputs) for name, outputs in parts.items()]) if biased else None,
+            activation=self._architecture.activation if activated else None,
+            gated=activated and len(parts) == 2,
+        )

@@ -1,0 +1,98 @@
+"""Answer a batch of picks with one call of the back end's fused kernel."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from logitline_protocol.lines import Params, Scores
+from logitline_worker.kernels import picks as flat
+from logitline_worker.kernels.interface import Backend
+from logitline_worker.sampling.pick import Draw, Outcome, Pick, Picked, Report, SlotError, inverse_temperature
+
+_MODES = {"raw": flat.RAW, "scaled": flat.SCALED, "processed": flat.PROCESSED}
+_FAULTS = {
+    flat.NOT_FINITE: "the logits hold NaN or infinity",
+    flat.ALL_MASKED: "every token is masked: the allowed ids, min_tokens, bias and grammar leave none to choose",
+}
+_NO_DRAW = Draw(Params(), 0)
+_NO_REPORT = Report("raw", 0, ())
+_NO_EDITS, _NO_MASKS = np.empty(0, flat.EDIT), np.empty((0, 0), np.int32)
+
+
+def select(backend: Backend, logits: Tensor, picks: Sequence[Pick]) -> list[Outcome]:
+    """Pick i reads row i. Processors write to the rows that follow the last pick's."""
+    sources, failures = _run_processors(logits, picks)
+    outcomes = _read_results(picks, backend.select(logits, build_table(picks, sources)))
+    for row, failure in failures.items():
+        outcomes[row] = failure
+    return outcomes
+
+
+def _run_processors(logits: Tensor, picks: Sequence[Pick]) -> tuple[list[int], dict[int, SlotError]]:
+    sources, failures = list(range(len(picks))), {}
+    for row, pick in enumerate(picks):
+        if isinstance(pick.choice, Draw) and pick.choice.processor:
+            try:
+                logits[len(picks) + row] = pick.choice.processor(logits[row])
+                sources[row] = len(picks) + row
+            except SlotError as failure:
+                failures[row] = failure
+    return sources, failures
+
+
+def build_table(picks: Sequence[Pick], sources: Sequence[int]) -> flat.PickTable:
+    records: list[tuple[Any, ...]] = []
+    edits, masks = [], []
+    named_ids: list[int] = []
+    top_total = edit_total = 0
+    for row, (pick, source) in enumerate(zip(picks, sources, strict=True)):
+        token, draw = (flat.DRAW, pick.choice) if isinstance(pick.choice, Draw) else (pick.choice, _NO_DRAW)
+        report, params = pick.report or _NO_REPORT, draw.params
+        edit_count, mask = 0, flat.NO_MASK
+        if draw.edits is not None:
+            edit_count = len(draw.edits)
+            edits.append(draw.edits)
+        if draw.mask is not None:
+            mask = len(masks)
+            masks.append(draw.mask)
+        records.append(
+            (
+                *(row, source, token, _MODES[report.mode] if pick.report else flat.SILENT),
+                *(top_total, report.top, len(named_ids), len(report.named_ids), edit_total, edit_count, mask),
+                *(draw.key & 0xFFFFFFFF, draw.key >> 32, inverse_temperature(pick.temperature)),
+                *(pick.temperature == 0, params.top_k, params.top_p, params.min_p),
+            )
+        )
+        top_total += report.top
+        edit_total += edit_count
+        named_ids += report.named_ids
+    return flat.PickTable(
+        np.array(records, flat.PICK),
+        np.concatenate(edits) if edits else _NO_EDITS,
+        np.stack(masks) if masks else _NO_MASKS,
+        np.array(named_ids, np.int32),
+        top_total,
+    )
+
+
+def _read_results(picks: Sequence[Pick], found: flat.PickResults) -> list[Outcome]:
+    top_ids, top_logprobs, top_ranks = (found.top[field].tolist() for field in ("id", "logprob", "rank"))
+    named_logprobs = found.named_logprobs.tolist()
+    outcomes: list[Outcome] = []
+    top_end = named_end = 0
+    for pick, (status, token, logprob, rank) in zip(picks, found.results.tolist(), strict=True):
+        report = pick.report or _NO_REPORT
+        top_start, top_end = top_end, top_end + report.top
+        named_start, named_end = named_end, named_end + len(report.named_ids)
+        if status != flat.OK:
+            outcomes.append(SlotError("numeric", _FAULTS[status]))
+        elif pick.report is None:
+            outcomes.append(Picked(token, None, []))
+        else:
+            filled = top_ids.index(-1, top_start) if report.top and top_ids[top_end - 1] < 0 else top_end
+            top, named = slice(top_start, filled), named_logprobs[named_start:named_end]
+            scores = Scores(logprob, rank, top_ids[top], top_logprobs[top], list(report.named_ids), named)
+            outcomes.append(Picked(token, scores, top_ranks[top]))
+    return outcomes

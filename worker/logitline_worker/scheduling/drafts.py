@@ -1,0 +1,44 @@
+"""Guess the next tokens from what followed the same ones earlier in the request.
+
+A guess is only ever checked against the seeded choice, so it can change the speed and nothing else.
+"""
+
+from array import array
+
+_MATCH_LENGTHS = (6, 3, 2)
+_MOST_TOKENS = 7
+# A drafted row is worth its cost if it is at least this likely to be accepted.
+_WORTHWHILE = 0.3
+_MEMORY = 0.85  # of the running hit rate, per guess
+_ID_BYTES = array("I").itemsize
+
+
+class Drafter:
+    """Guesses are scored even when they are not run, so drafting starts and stops by itself."""
+
+    def __init__(self, longest: int) -> None:
+        self._longest = longest  # most ids that the sequence may reach
+        self._text = bytearray()
+        self._guess: list[int] = []
+        self._hit_rate = _WORTHWHILE
+
+    def draft(self, ids: list[int], room: int) -> list[int]:
+        """Up to `room` tokens that probably follow `ids`, which only ever grow."""
+        new = ids[len(self._text) // _ID_BYTES :]
+        for guessed, actual in zip(self._guess, new, strict=False):
+            self._hit_rate = _MEMORY * self._hit_rate + (1 - _MEMORY) * (guessed == actual)
+            if guessed != actual:
+                break
+        self._text += array("I", new)
+        self._guess = self._look_up(ids)
+        worthwhile = sum(self._hit_rate**length > _WORTHWHILE for length in range(1, _MOST_TOKENS + 1))
+        return self._guess[: max(min(worthwhile, room, self._longest - len(ids) - 1), 0)]
+
+    def _look_up(self, ids: list[int]) -> list[int]:
+        for length in _MATCH_LENGTHS:
+            found = self._text.rfind(self._text[-length * _ID_BYTES :], 0, -_ID_BYTES)
+            if found >= 0 and found % _ID_BYTES == 0:
+                start = found // _ID_BYTES + length
+                # A match near the end is a loop, which goes on in the same way.
+                return (ids[start : start + _MOST_TOKENS] * _MOST_TOKENS)[:_MOST_TOKENS]
+        return []

@@ -1,0 +1,48 @@
+"""A list of token ids, and how far the model has got with it."""
+
+from dataclasses import dataclass, field
+
+from logitline_protocol.lines import Scores
+from logitline_worker.scheduling.drafts import Drafter
+from logitline_worker.scheduling.pages import PAGE_SIZE, KeptScores, Page
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    slot: int
+    ids: list[int]
+    salt: str = ""
+    continues: bool = True  # whether the logits after the last id are wanted
+    unscored: range = range(0)  # positions whose logits are still wanted for prompt logprobs
+    question: object = None  # what is asked of those logits, if the answers are worth keeping
+    drafter: Drafter | None = None
+
+    pages: list[Page] = field(default_factory=list)
+    computed: int = 0  # positions that are in the pages
+    published: int = 0  # full pages that others can find
+    cached: int | None = None  # positions that its first admission found in the cache
+    recalled: list[Scores] = field(default_factory=list)  # kept answers for the positions before `unscored`
+
+    @property
+    def wanted(self) -> int:
+        """Positions to compute. A sequence that is only scored has no use for its last one."""
+        return len(self.ids) if self.continues else len(self.ids) - 1
+
+    @property
+    def settled(self) -> int:
+        """Positions with nothing left to do."""
+        return min(self.computed, self.unscored.start) if self.unscored else self.computed
+
+    def keep(self, position: int, scores: Scores) -> None:
+        if self.question is not None:
+            kept = KeptScores(self.question, self.ids[position + 1], scores)
+            self.pages[position // PAGE_SIZE].kept[position % PAGE_SIZE] = kept
+
+    def recall(self) -> None:
+        """Move past the positions that an earlier sequence has scored in the same way."""
+        while self.unscored and (position := self.unscored.start) < self.computed:
+            kept = self.pages[position // PAGE_SIZE].kept.get(position % PAGE_SIZE)
+            if kept is None or (kept.question, kept.next_token) != (self.question, self.ids[position + 1]):
+                return
+            self.recalled.append(kept.scores)
+            self.unscored = self.unscored[1:]

@@ -1,0 +1,163 @@
+"""The engine: a step is schedule, run, and hand each slot its outcomes."""
+
+from dataclasses import dataclass, field
+
+from logitline_protocol.lines import Begin, Error, Feature, Ready, Reason, SlotLine, Status
+from logitline_worker.jobs.beam_search import BeamSearch
+from logitline_worker.jobs.beams import Beams
+from logitline_worker.jobs.generation import Generation
+from logitline_worker.jobs.job import Job, ending
+from logitline_worker.kernels.interface import Backend
+from logitline_worker.kernels.picks import MAX_TOP
+from logitline_worker.model.checkpoint import Checkpoint
+from logitline_worker.model.runner import Runner
+from logitline_worker.progress import report
+from logitline_worker.sampling.grammar import Grammar, Vocabulary
+from logitline_worker.sampling.pick import Pick, SlotError
+from logitline_worker.sampling.processors import BoundProcessor, ProcessorClass
+from logitline_worker.sampling.sampler import Sampler
+from logitline_worker.scheduling.pages import PagePool
+from logitline_worker.scheduling.scheduler import Budget, Scheduler, Work
+
+_FEATURES: frozenset[Feature] = frozenset({"exact", "prompt", "ids", "beams", "flush", "load"})
+
+
+@dataclass(frozen=True)
+class Settings:
+    """None of these changes a bit of any reply."""
+
+    slots: int = 64
+    context: int | None = None
+    kv_tokens: int | None = None
+    step_tokens: int | None = None
+    speculation: bool = True
+    weight_version: str = "default"
+    processors: dict[str, ProcessorClass] = field(default_factory=dict)
+
+
+class Worker:
+    def __init__(self, checkpoint: Checkpoint, backend: Backend, settings: Settings) -> None:
+        self._backend, self._settings = backend, settings
+        cheap_rows = backend.cheap_rows if settings.speculation else 0
+        budget = Budget(settings.slots, settings.step_tokens or backend.step_tokens, cheap_rows)
+        self._runner = Runner(checkpoint, backend, budget.rows, settings.context, settings.kv_tokens)
+        self._scheduler = Scheduler(PagePool(self._runner.pages), budget)
+        self._vocabulary = None
+        if checkpoint.tokenizer_file:
+            size = checkpoint.architecture.vocabulary
+            self._vocabulary = Vocabulary(checkpoint.tokenizer_file, size, checkpoint.end_ids)
+        self._jobs: dict[int, Job] = {}
+        self._compilations_at_begin: dict[int, int] = {}
+        self._lines: list[SlotLine] = []
+        self._steps = 0
+        self.ready = self._declare(checkpoint.name, settings.weight_version)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._jobs or self._lines)
+
+    def begin(self, request: Begin) -> None:
+        compilations = self._backend.compilations
+        try:
+            self._jobs[request.slot] = self._job_for(request)
+            self._compilations_at_begin[request.slot] = compilations
+        except SlotError as error:
+            self._lines.append(Error(request.slot, error.code, error.text))
+
+    def stop(self, slot: int) -> None:
+        if slot in self._jobs:
+            self._end(slot, "cancel")
+
+    def step(self) -> list[SlotLine]:
+        plan = self._scheduler.schedule()
+        asked = [(work, self._picks_for(work)) for work in plan.work]
+        works = [work for work, picks in asked if not isinstance(picks, SlotError)]
+        all_picks = [pick for _, picks in asked if not isinstance(picks, SlotError) for pick in picks]
+        outcomes = iter(self._runner.run(plan.copies, works, all_picks))
+        for work, picks in asked:
+            slot = work.sequence.slot
+            if isinstance(picks, SlotError):
+                self._end(slot, picks)
+                continue
+            own = [next(outcomes) for _ in picks]
+            # A beam's slot may have failed earlier in this step.
+            if job := self._jobs.get(slot):
+                try:
+                    self._lines += job.accept(work, own)
+                except SlotError as error:
+                    self._end(slot, error)
+                else:
+                    if job.reason:
+                        self._end(slot, job.reason)
+        self._steps += 1
+        lines, self._lines = self._lines, []
+        return lines
+
+    def status(self) -> Status:
+        scheduler = self._scheduler
+        return Status(
+            steps=self._steps,
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            pages_used=scheduler.pool.total - scheduler.pool.available,
+            pages_total=scheduler.pool.total,
+            preemptions=scheduler.preemptions,
+        )
+
+    def flush(self) -> None:
+        self._scheduler.pool.flush()
+
+    def load(self, model: str, weight_version: str) -> None:
+        self._runner.replace_weights(Checkpoint(model, report))
+        self.flush()
+        self.ready = self._declare(model, weight_version)
+
+    def _declare(self, model: str, weight_version: str) -> Ready:
+        return Ready(
+            slots=self._settings.slots,
+            ctx=self._runner.architecture.context,
+            vocab=self._runner.architecture.vocabulary,
+            logprobs="all",
+            max_top=MAX_TOP,
+            features=_FEATURES | {"grammar"} if self._vocabulary else _FEATURES,
+            processors=frozenset(self._settings.processors),
+            fingerprint=self._runner.fingerprint,
+            model=model,
+            weight_version=weight_version,
+        )
+
+    def _job_for(self, request: Begin) -> Job:
+        params = request.params
+        if ending(request, request.ids):
+            return Job(request, self._scheduler)
+        if params.beams:
+            spelled = self._need_vocabulary().spelled if params.beam_stops else []
+            return Beams(request, self._scheduler, BeamSearch(params, request.max_new, spelled))
+        grammar = processor = None
+        if params.grammar_kind:
+            grammar = Grammar(params.grammar_kind, params.grammar, self._need_vocabulary())
+        if name := params.processor:
+            processor = BoundProcessor(name, self._settings.processors[name], params.processor_params)
+        prompt = request.ids[: len(request.ids) - params.resume]
+        return Generation(
+            request, self._scheduler, Sampler(params, prompt, self.ready.vocab, grammar, processor)
+        )
+
+    def _need_vocabulary(self) -> Vocabulary:
+        if self._vocabulary is None:
+            raise SlotError("invalid", "grammars and beams with stop strings need the model's tokenizer.json")
+        return self._vocabulary
+
+    def _picks_for(self, work: Work) -> list[Pick] | SlotError:
+        try:
+            return self._jobs[work.sequence.slot].picks(work)
+        except SlotError as error:
+            return error
+
+    def _end(self, slot: int, how: Reason | SlotError) -> None:
+        job = self._jobs.pop(slot)
+        job.release()
+        compiled = self._backend.compilations - self._compilations_at_begin.pop(slot)
+        self._lines.append(
+            Error(slot, how.code, how.text) if isinstance(how, SlotError) else job.done(how, compiled)
+        )
