@@ -36,7 +36,7 @@ def main(
     replicas: int = 2,
     documents: int = 12,
     length: int = 256,
-    requests: int = 200,
+    requests: int = 150,
     clients: int = 4,
     seed: int = 0,
 ):

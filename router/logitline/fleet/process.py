@@ -8,6 +8,7 @@ import pty
 import re
 import signal
 import sys
+import termios
 from asyncio.subprocess import PIPE, Process
 from collections.abc import Sequence
 from typing import Self
@@ -36,9 +37,8 @@ class Child:
         asyncio.get_running_loop().add_reader(messages, self._relay)
 
     @classmethod
-    async def start(cls, command: Sequence[str], *, talks_on_stdout: bool, draws_progress: bool) -> Self:
-        # Progress bars are drawn only on a terminal, and those of several children would tear each other.
-        ours, theirs = pty.openpty() if draws_progress and sys.stderr.isatty() else os.pipe()
+    async def start(cls, command: Sequence[str], *, talks_on_stdout: bool) -> Self:
+        ours, theirs = _message_channel()
         try:
             process = await asyncio.create_subprocess_exec(
                 *command,
@@ -102,3 +102,12 @@ class Child:
         with contextlib.suppress(OSError, ValueError):  # nobody reads our stderr any more
             print(text, end="", file=sys.stderr, flush=True)
         return bool(chunk)
+
+
+def _message_channel() -> tuple[int, int]:
+    """A terminal if we have one ourselves, because download bars are drawn on nothing else."""
+    if not os.isatty(2):
+        return os.pipe()
+    ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, termios.tcgetwinsize(2))
+    return ours, theirs

@@ -25,7 +25,8 @@ _FIRST_DELAY = 0.1
 _LONGEST_DELAY = 30.0
 _LONGEST_REDIAL = 2.0  # dialling costs nothing, unlike a start
 _STABLE_SECONDS = 30.0
-_LAST_WORDS_SECONDS = 0.25
+_LAST_WORDS_SECONDS = 0.1
+_EXIT_SECONDS = 30.0
 
 Result = TypeVar("Result")
 
@@ -176,9 +177,7 @@ class Replica:
 
     async def _start(self, command: tuple[str, ...], stack: contextlib.AsyncExitStack) -> Child:
         try:
-            child = self._child = await Child.start(
-                command, talks_on_stdout=not self.spec.is_worker, draws_progress=self.spec.name == "local-0"
-            )
+            child = self._child = await Child.start(command, talks_on_stdout=not self.spec.is_worker)
         except OSError as error:
             raise Lost(f"cannot run {command[0]}: {error.strerror}") from None
 
@@ -216,10 +215,12 @@ class Replica:
         exited = asyncio.create_task(self._child.exit_reason()) if self._child else verdict
         try:
             await asyncio.wait([talk, exited, verdict], return_when=asyncio.FIRST_COMPLETED)
-            broke_protocol = talk.done() and isinstance(talk.exception(), ProtocolError)
-            if self._child and not (verdict.done() or broke_protocol):
-                # Last lines may trail the exit, and the reason for the exit may trail the end of the link.
-                await asyncio.wait([talk, exited], timeout=_LAST_WORDS_SECONDS)
+            if self._child and not talk.done() and not verdict.done():
+                await asyncio.wait([talk], timeout=_LAST_WORDS_SECONDS)  # its last lines may trail its exit
+            if self._child and talk.done() and isinstance(talk.exception(), LinkClosed):
+                # The exit says more about the cause. It is worth a wait as long as no request is held up.
+                patience = _EXIT_SECONDS if self._child.starting else _LAST_WORDS_SECONDS
+                await asyncio.wait([exited], timeout=patience)
             if not talk.done():
                 raise Lost(verdict.result() if verdict.done() else exited.result())
             return talk.result()

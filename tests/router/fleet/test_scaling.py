@@ -113,7 +113,7 @@ async def test_a_tcp_worker_needs_the_right_key():
         (["false"], "replica command-0 cannot start: it exited with code 1"),
         (["echo", "hello"], "replica command-0 cannot start: it broke the protocol"),
         (
-            ["sh", "-c", "exec >&2; printf '10%%\\nerr'; sleep 0.1; echo 'or: no such model'; exit 2"],
+            ["sh", "-c", "exec >&2; printf '10%%\\nerr'; sleep 0.5; echo 'or: no such model'; exit 2"],
             "cannot start: no such model$",
         ),
     ],
