@@ -14,6 +14,7 @@ from logitline.api.routes import ROUTES, Access, Route
 from logitline.config import Config
 from logitline.core import Service
 from logitline.errors import RequestError
+from logitline.web import page_routes
 
 
 def create_app(service: Service) -> web.Application:
@@ -22,6 +23,7 @@ def create_app(service: Service) -> web.Application:
         for method in route.methods:
             app.router.add_route(method, route.path, _guarded(service, route))
     app.router.add_get("/openapi.json", openapi)
+    app.add_routes(page_routes())
     return app
 
 

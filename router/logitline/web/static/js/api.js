@@ -1,0 +1,54 @@
+// Calls to the router. A request is {path, body}. Paths are relative, so a proxy may add a prefix.
+
+const KEY_ITEM = "logitline-api-key";
+
+/** A failure whose message is fit to show. `status` is 0 if there was no reply. */
+export class ApiError extends Error {
+  constructor(message, status = 0) {
+    super(message);
+    this.status = status;
+  }
+}
+
+export const apiKey = () => sessionStorage.getItem(KEY_ITEM);
+export const setApiKey = (key) => sessionStorage.setItem(KEY_ITEM, key);
+export const urlOf = (path) => new URL(path, document.baseURI).href;
+
+export async function call(request, signal) {
+  return (await send(request, signal)).json();
+}
+
+/** Yields the chunks of a streamed reply, each read by `parse`. */
+export async function* stream({ path, body }, signal, parse) {
+  const response = await send({ path, body: { ...body, stream: true } }, signal);
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let pending = "";
+  for (;;) {
+    const { value, done } = await reader.read().catch(() => ({ done: true }));
+    signal.throwIfAborted();
+    if (done) throw new ApiError("The connection was lost before the reply ended.");
+    const frames = (pending + value).split("\n\n");
+    pending = frames.pop();
+    for (const frame of frames) {
+      const data = frame.slice("data: ".length);
+      if (data === "[DONE]") return;
+      const chunk = parse(data);
+      if (chunk.error) throw new ApiError(chunk.error.message, response.status);
+      yield chunk;
+    }
+  }
+}
+
+async function send({ path, body }, signal) {
+  const headers = { "Content-Type": "application/json" };
+  if (apiKey()) headers.Authorization = `Bearer ${apiKey()}`;
+  const options = { method: body ? "POST" : "GET", body: JSON.stringify(body), headers, signal };
+  const response = await fetch(urlOf(path), options).catch(() => {
+    throw new ApiError("The server does not answer. Check that it is still running.");
+  });
+  if (response.ok) return response;
+  if (response.status === 401) throw new ApiError("This needs the server's API key. Enter it above.", 401);
+  // A proxy's error is no JSON.
+  const reply = await response.json().catch(() => null);
+  throw new ApiError(reply?.error?.message ?? `The server answered with status ${response.status}.`, response.status);
+}
