@@ -12,7 +12,7 @@ from logitline.dialects.call import new_weight_version
 from logitline.dialects.sampling import Name, Strict
 from logitline.errors import RequestError
 
-_Text = Annotated[str, Meta(min_length=1, max_length=4096, pattern=r"\A[^\x00-\x1f]*\Z")]
+_Text = Annotated[str, Meta(min_length=1, max_length=4096, pattern=r"^[^\x00-\x1f]*$")]
 
 
 class AbortBody(Strict, kw_only=True):
