@@ -1,6 +1,7 @@
 // Calls to the router. A request is {path, body}. Paths are relative, so a proxy may add a prefix.
 
 const KEY_ITEM = "logitline-api-key";
+const END = "data: [DONE]";
 
 /** A failure whose message is fit to show. `status` is 0 if there was no reply. */
 export class ApiError extends Error {
@@ -18,7 +19,7 @@ export async function call(request, signal) {
   return (await send(request, signal)).json();
 }
 
-/** Yields the chunks of a streamed reply, each read by `parse`. */
+/** Yields the chunks of a streamed reply, each read by `parse`, in lists of those that arrived together. */
 export async function* stream({ path, body }, signal, parse) {
   const response = await send({ path, body: { ...body, stream: true } }, signal);
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
@@ -29,13 +30,11 @@ export async function* stream({ path, body }, signal, parse) {
     if (done) throw new ApiError("The connection was lost before the reply ended.");
     const frames = (pending + value).split("\n\n");
     pending = frames.pop();
-    for (const frame of frames) {
-      const data = frame.slice("data: ".length);
-      if (data === "[DONE]") return;
-      const chunk = parse(data);
-      if (chunk.error) throw new ApiError(chunk.error.message, response.status);
-      yield chunk;
-    }
+    const chunks = frames.filter((frame) => frame !== END).map((frame) => parse(frame.slice("data: ".length)));
+    const failure = chunks.at(-1)?.error && chunks.pop().error;
+    if (chunks.length) yield chunks;
+    if (failure) throw new ApiError(failure.message, response.status);
+    if (frames.includes(END)) return;
   }
 }
 

@@ -2,6 +2,7 @@
 
 import { apiKey, call, setApiKey } from "./api.js";
 import { partsOf } from "./dom.js";
+import { showError } from "./widgets.js";
 
 const POLL_MS = 1000;
 const PATIENCE_MS = 10_000;
@@ -26,7 +27,10 @@ export function watchServer(report) {
   async function poll() {
     try {
       const status = await call({ path: "status" }, AbortSignal.timeout(PATIENCE_MS));
-      if (model.title !== status.model) model.textContent = model.title = status.model;
+      if (model.title !== status.model) {
+        model.title = status.model;
+        model.textContent = status.model.split("/").findLast(Boolean);
+      }
       showState(stateOf(status));
       report({ status });
     } catch (error) {
@@ -46,6 +50,7 @@ export function watchServer(report) {
     event.preventDefault();
     setApiKey(keyForm.elements.key.value.trim());
     keyForm.hidden = true;
+    for (const box of document.querySelectorAll("[role=alert]")) showError(box);
     poll();
   });
   poll();

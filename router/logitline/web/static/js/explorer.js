@@ -38,19 +38,21 @@ export function mountExplorer(section, mode) {
     reader.extend();
     plot.draw(passage);
     showRequest(passage?.request);
+    showProgress();
   }
 
   function showProgress() {
-    parts.progress.textContent = tasks.busy ? "Working…" : passage ? (ENDINGS[passage.ending] ?? "Cut short") : "";
+    const progress = tasks.busy ? "Working…" : passage ? (ENDINGS[passage.ending] ?? "Cut short") : "";
+    if (parts.progress.textContent !== progress) parts.progress.textContent = progress;
     parts.stop.hidden = !tasks.busy;
-    parts.back.hidden = tasks.busy || !earlier.length;
+    parts.back.hidden = !earlier.length;
     parts.more.hidden = tasks.busy || !passage || passage.ending === "stop";
   }
 
   /** What is on screen stays until the first chunk comes, so a refused request loses nothing. */
   async function follow(next, request, signal, onShown) {
-    for await (const chunk of stream(request, signal, parseChunk)) {
-      absorb(next, request, chunk);
+    for await (const chunks of stream(request, signal, parseChunk)) {
+      for (const chunk of chunks) absorb(next, request, chunk);
       const fresh = next !== passage;
       if (fresh && passage) earlier.push(passage);
       show(next);

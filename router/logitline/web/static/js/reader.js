@@ -2,7 +2,7 @@
 
 import { element } from "./dom.js";
 import { SURPRISE_BOUNDS, surprise } from "./passage.js";
-import { looksSpecial, marked, speller } from "./spelling.js";
+import { isBytes, looksSpecial, marked, speller } from "./spelling.js";
 
 // A pointer on its way to the alternatives crosses other tokens, and must not select them.
 const HOVER_MS = 70;
@@ -79,7 +79,8 @@ export function mountReader({ scroller, welcome, turns, lead, tokens: list, lege
 
 function tokenNode({ label, logprob, picked }, spell) {
   const text = spell(label);
-  const pieces = text ? marked(text) : [{ mark: "…", text }];
+  const pieces = marked(text);
+  if (isBytes(label) && /^ ?$/.test(text)) pieces.push({ mark: "…", text: "" }); // its character is still to come
   const content = pieces.map(({ mark, text }) => (mark ? element("span", { dataset: { mark } }, text) : text));
   const node = element("span", { className: "token", role: "option", tabIndex: -1 }, ...content);
   if (logprob !== null) node.dataset.surprise = surprise(logprob);
@@ -108,7 +109,8 @@ function neighbour(nodes, index, key) {
 
 /** The token nearest to this one on the line below (step 1) or above (step -1). */
 function onNextLine(nodes, index, step) {
-  const boxOf = (node) => node.getClientRects()[0];
+  // A token's leading space may stay behind on the line above.
+  const boxOf = (node) => [...node.getClientRects()].reduce((a, b) => (b.width >= a.width ? b : a));
   const sameLine = (a, b) => Math.abs(a.bottom - b.bottom) < Math.max(a.height, b.height) / 2;
   const from = boxOf(nodes[index]);
   const distance = (node) => Math.abs(boxOf(node).left - from.left);

@@ -33,7 +33,10 @@ export function marked(text) {
 
 /** A token on its own, on one line, with its spaces made visible. */
 export function nameOf(label) {
-  if (isBytes(label)) return `‹${Array.from(bytesOf(label), (byte) => hex(byte, 2)).join(" ")}›`;
+  if (isBytes(label)) {
+    const digits = Array.from(bytesOf(label), (byte) => hex(byte, 2));
+    return `‹${digits.join(" ")}›`.replace("‹20 ", "␣‹");
+  }
   return marked(label).map(({ mark, text }) => mark ?? text.replaceAll(" ", "␣")).join("");
 }
 
