@@ -48,8 +48,8 @@ def make_worker(model, backend=None, **settings):
     return Worker(Checkpoint(str(model), print), backend or cpu_backend(), Settings(**settings))
 
 
-def request(ids, max_new, **params):
-    return Begin(0, max_new, list(ids), Params(**params))
+def request(prompt, max_new, **params):
+    return Begin(0, max_new, list(prompt), Params(**params))
 
 
 def run(worker, requests, arrivals=None, cancels=None):
@@ -75,8 +75,8 @@ def run(worker, requests, arrivals=None, cancels=None):
     return replies
 
 
-def ask(worker, ids, max_new, **params):
-    return run(worker, [request(ids, max_new, **params)])[0]
+def ask(worker, prompt, max_new, **params):
+    return run(worker, [request(prompt, max_new, **params)])[0]
 
 
 def alone(worker, begin):

@@ -9,8 +9,8 @@ from logitline_protocol.engine import LoadError
 from logitline_worker.kernels.interface import Backend, Matrix, Norm
 from logitline_worker.model.checkpoint import Checkpoint
 
-# Buffers that some checkpoints store though they are not weights, and a tied head's second copy.
-_REDUNDANT = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias", "lm_head.weight")
+# Buffers that some checkpoints store though they are not weights.
+_BUFFERS = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
 
 
 @dataclass(frozen=True)
@@ -40,16 +40,15 @@ def load_weights(checkpoint: Checkpoint, backend: Backend, layer_numbers: Iterab
     hidden, positions = architecture.hidden_size, None
     if architecture.family == "gpt2":
         root = "transformer." if "transformer.wte.weight" in checkpoint else ""
-        embedding = reader.linear(hidden, {f"{root}wte": architecture.vocabulary})
+        embedding, head = reader.embedding_and_head(f"{root}wte")
         positions = reader.linear(hidden, {f"{root}wpe": architecture.context})
         layers = [reader.gpt2_layer(f"{root}h.{number}") for number in layer_numbers]
         final_norm = reader.norm(f"{root}ln_f", hidden)
     else:
-        embedding = reader.linear(hidden, {"model.embed_tokens": architecture.vocabulary})
+        embedding, head = reader.embedding_and_head("model.embed_tokens")
         layers = [reader.llama_layer(f"model.layers.{number}") for number in layer_numbers]
         final_norm = reader.norm("model.norm", hidden)
-    head = embedding if architecture.tied else reader.linear(hidden, {"lm_head": architecture.vocabulary})
-    if unused := [name for name in checkpoint.unread if not name.endswith(_REDUNDANT)]:
+    if unused := [name for name in checkpoint.unread if not name.endswith(_BUFFERS)]:
         raise LoadError(f"{checkpoint.name} has a tensor that its architecture does not use: {unused[0]}")
     return ModelWeights(embedding, positions, layers, final_norm, head)
 
@@ -58,6 +57,20 @@ class _Reader:
     def __init__(self, checkpoint: Checkpoint, backend: Backend) -> None:
         self._checkpoint, self._backend = checkpoint, backend
         self._architecture = checkpoint.architecture
+
+    def embedding_and_head(self, name: str) -> tuple[Matrix, Matrix]:
+        checkpoint, sizes = self._checkpoint, self._architecture
+        table = checkpoint.take(f"{name}.weight", sizes.vocabulary, sizes.hidden_size)
+        embedding = self._backend.matrix(table)
+        if not sizes.tied:
+            return embedding, self.linear(sizes.hidden_size, {"lm_head": sizes.vocabulary})
+        if "lm_head.weight" in checkpoint and not checkpoint.take("lm_head.weight", *table.shape).equal(
+            table
+        ):
+            raise LoadError(
+                "config.json sets tie_word_embeddings, but lm_head.weight differs from the embedding"
+            )
+        return embedding, embedding
 
     def llama_layer(self, layer: str) -> Layer:
         sizes = self._architecture
@@ -101,7 +114,7 @@ class _Reader:
     def linear(
         self, inputs: int, parts: dict[str, int], *, transposed: bool = False, activated: bool = False
     ) -> Matrix:
-        """One matrix from `parts`, stacked, each with its number of outputs. Two that are activated are a gate."""
+        """One matrix from `parts`, stacked, each with its outputs. Two activated parts are a gate."""
         take = self._checkpoint.take
         weights = [
             take(f"{name}.weight", inputs, outputs).T

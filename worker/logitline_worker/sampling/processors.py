@@ -4,6 +4,7 @@ import importlib
 import json
 import pickle
 import runpy
+import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -35,6 +36,8 @@ def load_processors(specs: Mapping[str, str]) -> dict[str, ProcessorClass]:
             elif place.endswith(".py"):
                 classes[name] = runpy.run_path(place)[attribute]
             else:
+                # Last, so that a file in the working folder cannot stand in for a library.
+                sys.path.append(str(Path.cwd()))
                 classes[name] = getattr(importlib.import_module(place), attribute)
             if not callable(classes[name]()):
                 raise TypeError("its instances cannot be called")

@@ -14,7 +14,7 @@ from logitline_worker.sampling.pick import Draw, Outcome, Pick, Picked, Report, 
 _MODES = {"raw": flat.RAW, "scaled": flat.SCALED, "processed": flat.PROCESSED}
 _FAULTS = {
     flat.NOT_FINITE: "the logits hold NaN or infinity",
-    flat.ALL_MASKED: "every token is masked: the allowed ids, min_tokens, bias and grammar leave none to choose",
+    flat.ALL_MASKED: "every token is masked: allowed ids, min_tokens and the other rules leave none",
 }
 _NO_DRAW = Draw(Params(), 0)
 _NO_REPORT = Report("raw", 0, ())

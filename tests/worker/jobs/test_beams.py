@@ -1,0 +1,81 @@
+import numpy as np
+import pytest
+import torch
+from tokenizers import Tokenizer
+from transformers import AutoModelForCausalLM
+
+from tests.support.worker import ask, request, run
+
+PROMPT = list(range(10, 60))
+
+
+@pytest.fixture(scope="module")
+def reference(tiny):
+    return AutoModelForCausalLM.from_pretrained(tiny, dtype=torch.float32)
+
+
+def likely_ids(worker):
+    """Ids that a search meets early, so that stopping at them matters."""
+    beams = ask(worker, PROMPT, 4, beams=4).beams
+    return tuple({beams[0][-1].tokens[1], beams[1][-1].tokens[3], beams[3][-1].tokens[2]})
+
+
+@pytest.mark.parametrize("width", [2, 5])
+@pytest.mark.parametrize(
+    ("length_penalty", "min_tokens"), [(1.0, 0), (0.0, 0), (2.0, 0), (-0.5, 3), (0.8, 2)]
+)
+def test_beams_match_transformers(worker, reference, width, length_penalty, min_tokens):
+    stops = likely_ids(worker)
+    settings = {"length_penalty": length_penalty, "min_tokens": min_tokens, "stop_ids": stops}
+    beams = ask(worker, PROMPT, 10, beams=width, **settings).beams
+    expected = reference.generate(
+        torch.tensor([PROMPT]),
+        max_new_tokens=10,
+        min_new_tokens=min_tokens,
+        num_beams=width,
+        num_return_sequences=width,
+        length_penalty=length_penalty,
+        eos_token_id=list(stops),
+        do_sample=False,
+        return_dict_in_generate=True,
+        output_scores=True,
+    )
+    lengths = (expected.beam_indices >= 0).sum(1)
+    tokens = [row[len(PROMPT) :][:n].tolist() for row, n in zip(expected.sequences, lengths, strict=True)]
+    assert [beam.tokens for *_, beam in beams] == tokens
+    assert [score for score, *_ in beams] == pytest.approx(expected.sequences_scores.tolist(), abs=1e-4)
+    assert [reason for _, _, reason, _ in beams] == [
+        "stop" if ids[-1] in stops else "length" for ids in tokens
+    ]
+
+
+def test_each_beam_has_the_logprobs_of_its_rescoring(worker):
+    beams = ask(worker, PROMPT, 40, beams=4, logprobs=3, ids=(8,)).beams
+    assert len(beams) == 4
+    for _, cumulative, _, beam in beams:
+        worker.flush()
+        scored = ask(worker, PROMPT + beam.tokens, 0, prompt_logprobs=3, ids=(8,), prompt_start=len(PROMPT))
+        assert scored.prompt_scores == beam.scores
+        assert cumulative == np.cumsum([scores.logprob for scores in beam.scores], dtype=np.float32)[-1]
+
+
+def test_a_stop_string_finishes_a_beam_at_the_token_that_completes_it(worker, tiny):
+    decode = Tokenizer.from_file(str(tiny / "tokenizer.json")).decode
+    unstopped = [beam.tokens for *_, beam in ask(worker, PROMPT, 12, beams=3).beams]
+    pairs = (decode(tokens[start : start + 2]) for tokens in unstopped for start in range(10))
+    stop = next(text for text in pairs if text.isascii() and len(text) > 1)
+    beams = ask(worker, PROMPT, 12, beams=3, beam_stops=(stop,), length_penalty=0).beams
+    assert "stop" in [reason for _, _, reason, _ in beams]
+    for _, _, reason, beam in beams:
+        assert (stop in decode(beam.tokens), stop in decode(beam.tokens[:-1])) == (reason == "stop", False)
+
+
+def test_beams_share_their_prompt_pages(worker):
+    worker.begin(request(range(256), 5, beams=8))
+    most = 0
+    while worker.busy:
+        worker.step()
+        pool = worker._scheduler.pool
+        most = max(most, pool.total - len(pool._free))
+    assert most <= 256 // 32 + 8 * 4 < 8 * 256 // 32
+    assert run(worker, [request(range(256), 1)])[0].end.cached == 256

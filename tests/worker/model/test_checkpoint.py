@@ -1,0 +1,61 @@
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from logitline_protocol.engine import LoadError
+from logitline_worker.model.checkpoint import Checkpoint
+from tests.support.tiny_model import write_tiny_model
+from tests.support.worker import make_worker
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"model_type": "gemma2", "architectures": ["Gemma2ForCausalLM"]}, "Gemma2ForCausalLM"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}, "yarn"),
+        ({"rope_scaling": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"hidden_act": "relu"}, "hidden_act"),
+        ({"hidden_size": "wide"}, "hidden_size"),
+        ({"head_dim": 24}, "head_size"),
+    ],
+)
+def test_what_is_not_implemented_is_refused_by_name_from_the_config_alone(tiny, tmp_path, options, named):
+    (tmp_path / "config.json").write_text(
+        json.dumps(json.loads((tiny / "config.json").read_text()) | options)
+    )
+    with pytest.raises(LoadError, match=named):
+        Checkpoint(str(tmp_path), print)
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "words"),
+    [
+        ("model.norm.weight", None, "no tensor model.norm.weight"),
+        ("model.norm.weight", torch.ones(5), r"needs \[96\]"),
+        ("model.norm.weight", torch.ones(96, dtype=torch.int8), "int8"),
+        ("model.norm.weight", torch.ones(96).index_fill(0, torch.tensor(50), torch.nan), "NaN"),
+        ("model.layers.0.adapter.weight", torch.ones(5), "does not use: model.layers.0.adapter"),
+        ("lm_head.weight", torch.ones(301, 96), "tie_word_embeddings"),
+    ],
+)
+def test_a_wrong_tensor_is_named(tmp_path, name, tensor, words):
+    file = write_tiny_model(tmp_path) / "model.safetensors"
+    tensors = {key: value.clone() for key, value in load_file(file).items()} | {name: tensor}
+    save_file({key: value for key, value in tensors.items() if value is not None}, file)
+    with pytest.raises(LoadError, match=words):
+        make_worker(tmp_path)
+
+
+def test_a_config_saved_on_windows_gives_the_same_model(tiny, tmp_path):
+    config = write_tiny_model(tmp_path) / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()), indent=2), "utf-8-sig", newline="\r\n")
+    assert make_worker(tmp_path).ready.fingerprint == make_worker(tiny).ready.fingerprint
+
+
+def test_the_fingerprint_covers_the_config(tiny, tmp_path):
+    other = write_tiny_model(tmp_path, rms_norm_eps=1e-6)
+    assert make_worker(other).ready.fingerprint != make_worker(tiny).ready.fingerprint
