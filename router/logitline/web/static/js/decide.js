@@ -6,9 +6,8 @@ import { mountRequest } from "./request.js";
 import { bar, bars, note, percent, spread, submitByKey, taskRunner } from "./widgets.js";
 
 const EXAMPLES = [
-  { type: "predicate", instructions: "Does the customer want a refund?" },
-  { type: "choice", instructions: "Which team should answer?", labels: "Billing, Shipping, Sales" },
-  { type: "score", instructions: "How upset are they?", labels: "Calm, Annoyed, Angry" },
+  { type: "predicate", instructions: "Did they enjoy it?" },
+  { type: "choice", instructions: "What is the sentiment?", labels: "Negative, Neutral, Positive" },
 ];
 const LITTLE_MASS = 0.1;
 
@@ -65,7 +64,7 @@ function answerNode({ instructions }, answer) {
   const rows = options.map(({ label, value, probability }) =>
     bar({ label: label ?? value, share: probability, current: probability === best }),
   );
-  const score = answer.type === "score" ? [note(`${answer.score.toFixed(2)} on 0 to ${options.length - 1}`)] : [];
+  const score = answer.type === "score" ? [note(`${answer.score.toFixed(2)} on a scale of 0 to ${options.length - 1}`)] : [];
   const advice = answer.label_mass < LITTLE_MASS ? " It wanted to write something else: try other words." : "";
   return element(
     "div",
