@@ -2,7 +2,7 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 
-.PHONY: install serve test lint
+.PHONY: install serve test test-gpu lint
 
 install: .venv/installed
 
@@ -20,6 +20,11 @@ serve: .venv/installed
 
 test: .venv/installed-dev
 	$(BIN)/pytest $(ARGS)
+
+test-gpu: export TRITON_INTERPRET = 0
+test-gpu: .venv/installed-dev
+	$(BIN)/pytest --maxfail=1 tests/worker/cuda
+	$(BIN)/python -m benchmarks.gpu.speed $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
