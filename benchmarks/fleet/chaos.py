@@ -30,12 +30,12 @@ def failovers(server):
 
 
 def holdings(server):
-    """All that the router and its replicas hold, which must be the same after a run as before."""
+    """All that the router and its replicas hold, of which a run must leave no more than it found."""
     status, pid = server.status(), server.process.pid
     return {
         "requests": status["open_requests"],
         "slots": sum(each["in_flight"] + each["running"] + each["waiting"] for each in status["replicas"]),
-        "serving": len(server.serving()),
+        "replicas down": sum(each["state"] != "serving" for each in status["replicas"]),
         "children": len(children_of(pid)),
         # Whether the router has yet noticed the end of our own last connection is a race.
         "descriptors": min(time.sleep(0.01) or len(os.listdir(f"/proc/{pid}/fd")) for _ in range(5)),
@@ -43,21 +43,26 @@ def holdings(server):
 
 
 def left_over(server, before):
+    def excess():
+        return {
+            name: count - before[name] for name, count in holdings(server).items() if count > before[name]
+        }
+
     with contextlib.suppress(AssertionError):
-        wait_for(lambda: holdings(server) == before, seconds=30)
-    after, children = holdings(server), children_of(server.process.pid)
+        wait_for(lambda: not excess(), seconds=30)
+    extra, children = excess(), children_of(server.process.pid)
     server.stop()
-    extra = {name: after[name] - count for name, count in before.items()}
-    extra["orphans"] = sum(map(is_running, children))
-    return {name: count for name, count in extra.items() if count}
+    orphans = sum(map(is_running, children))
+    return extra | ({"orphans": orphans} if orphans else {})
 
 
 async def kill_at_intervals(server, seconds, rng, killed):
     while True:
         await asyncio.sleep(seconds)
         if replicas := await asyncio.to_thread(server.serving):
-            killed.append(rng.choice(replicas)["pid"])
-            os.kill(killed[-1], signal.SIGKILL)
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid := rng.choice(replicas)["pid"], signal.SIGKILL)
+                killed.append(pid)
 
 
 @app.command()

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from logitline_protocol.fake import FakeModel
-from tests.support.server import fake_engines, serve, wait_for
+from tests.support.server import fake_engines, serve, to_toml, wait_for
 
 FIRST_ONLY = fake_engines("--logprobs", "first", "--slots", 4, "--step-delay", 0.02)
 PROMPTS = [[10, 20, index] for index in range(4)]
@@ -22,11 +22,12 @@ def on(router):
     """One router serves all tests, each with the replicas that it names."""
 
     def replace_replicas(*replicas):
-        if list(replicas) != getattr(router, "replicas", [FIRST_ONLY]):
-            router.replicas = list(replicas)
-            old = {replica["pid"] for replica in router.serving()}
-            router.write_config({"replicas": router.replicas})
-            wait_for(lambda: not old & {replica["pid"] for replica in router.status()["replicas"]})
+        config, reloads = {"replicas": replicas}, router.log.count("Reloaded")
+        if to_toml(config) != router.config_path.read_text():
+            router.write_config(config)
+            wait_for(lambda: router.log.count("Reloaded") > reloads)
+            wait_for(lambda: not any("outgoing" in each["name"] for each in router.status()["replicas"]))
+            wait_for(lambda: len(router.serving()) == sum(group.get("count", 1) for group in replicas))
         return router
 
     return replace_replicas

@@ -116,11 +116,11 @@ def test_the_router_loads_neither_torch_nor_numba(server):
 def test_a_signal_finishes_open_requests_a_second_does_not_wait_and_no_process_stays(blow):
     with serve(CONFIG) as server, ThreadPoolExecutor() as pool:
         children = children_of(server.process.pid)
-        reply = pool.submit(server.call, "/v1/completions", ENDLESS | {"max_tokens": 200})
+        reply = pool.submit(server.call, "/v1/completions", ENDLESS | {"max_tokens": 400})
         endless = post(server, ENDLESS) if blow == signal.SIGINT else None
         wait_for(lambda: load(server)[0] == 1 + bool(endless))
         os.killpg(server.process.pid, blow)  # as a terminal does
-        assert reply.result()[1]["usage"]["completion_tokens"] == 200
+        assert reply.result()[1]["usage"]["completion_tokens"] == 400
         if endless:
             os.killpg(server.process.pid, blow)
         assert server.process.wait(20) == 0

@@ -23,7 +23,7 @@ FAKE_ENGINE = [sys.executable, "-m", "logitline_protocol.fake"]
 
 def fake_engines(*flags, **keys):
     """A [[replicas]] table of fake engines that are started with these flags."""
-    return {"command": [*FAKE_ENGINE, *map(str, flags)], **keys}
+    return {"command": [*FAKE_ENGINE, "--exit-with-stdin", *map(str, flags)], **keys}
 
 
 def wait_for(condition, seconds=60):

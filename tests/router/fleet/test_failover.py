@@ -73,7 +73,7 @@ async def test_a_stream_moves_from_a_remote_worker_that_dies_freezes_or_shuts_do
             {"address": one.address}, {"address": two.address}, lease_seconds=1
         ) as fleet:
             await until(lambda: len(serving(fleet)) == 2)
-            begins = request(100, logprobs=1)
+            begins = request(200, logprobs=1)
             ticket = fleet.submit(begins)
             first = await anext(ticket)
             (one if fleet.status().replicas[0].in_flight else two).send_signal(blow)

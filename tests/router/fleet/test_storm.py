@@ -58,7 +58,8 @@ async def disturb(fleet, rng, fingerprints, folder):
         await asyncio.sleep(0.08)
         match rng.randrange(6):
             case 0 | 1 if len(replicas := serving(fleet)) > 1:
-                os.kill(rng.choice(replicas).pid, rng.choice([signal.SIGKILL, signal.SIGTERM]))
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(rng.choice(replicas).pid, rng.choice([signal.SIGKILL, signal.SIGTERM]))
             case 2:
                 await fleet.reconfigure(config_of(engines(rng.randint(2, 3)), **SETTINGS))
             case 3:
