@@ -258,7 +258,7 @@ def test_nothing_overflows_a_narrow_dark_screen(open_tab, server, tab):
             narrow.start("x" * 200)
             narrow.view.get_by_text("This request as code").click()
         if narrow.tokens.count():
-            narrow.tokens.last.click()
+            narrow.tokens.last.focus()
         assert narrow.page.evaluate("document.documentElement.scrollWidth") == 320, view
     red = "parseInt(getComputedStyle(document.body).backgroundColor.slice('rgb('.length))"
     assert narrow.page.evaluate(red) < 50 and tab.page.evaluate(red) > 200
@@ -266,6 +266,7 @@ def test_nothing_overflows_a_narrow_dark_screen(open_tab, server, tab):
 
 def test_the_page_asks_for_the_key_and_keeps_it_for_the_tab(open_tab, locked):
     tab = open_tab(locked)
+    expect(tab.page.get_by_label("API key")).to_be_focused()
     tab.run("Once", max_tokens=2, seed=1)
     expect(tab.error).to_contain_text("API key")
     enter_key(tab, "wrong")
