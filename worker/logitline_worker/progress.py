@@ -19,3 +19,4 @@ def track(count: int, what: str) -> Iterator[int]:
             report(f"{what}: {100 * index // count}%")
             due = time.monotonic() + _SECONDS_BETWEEN_LINES
         yield index
+    report(f"{what}: done")

@@ -8,7 +8,7 @@ from array import array
 _MATCH_LENGTHS = (6, 3, 2)
 _MOST_TOKENS = 7
 # A drafted row is worth its cost if it is at least this likely to be accepted.
-_WORTHWHILE = 0.3
+_WORTHWHILE = 0.4
 _MEMORY = 0.85  # of the running hit rate, per guess
 _ID_BYTES = array("I").itemsize
 

@@ -17,6 +17,8 @@ from logitline_worker.kernels.cpu.host import WIDE_REGISTERS
 from logitline_worker.kernels.cpu.rows import ROWS
 from logitline_worker.kernels.cpu.simd import OPTIONS
 
+_KERNEL_COUNT = 10
+
 
 @dataclass(frozen=True)
 class Kernel:
@@ -58,7 +60,7 @@ class Kernels:
         self.counter = CompilationCounter()
         event.register("numba:compile", self.counter)
         self._folder = _cache_folder()
-        self._report = report
+        self._report, self._started = report, 0
         os.environ["NUMBA_CACHE_DIR"] = str(self._folder)
         numba.config.reload_config()
 
@@ -85,6 +87,7 @@ class Kernels:
         return Kernel(self._compile(function, numba.cfunc(signature, cache=True, **OPTIONS)), job)
 
     def _compile(self, function: Callable[..., None], compiler: Any) -> Any:
+        self._started += 1
         if not any(self._folder.glob(f"*/*.{function.__name__}-*.nbi")):
-            self._report(f"compiling {function.__name__} for this processor (kept for later starts)")
+            self._report(f"compiling kernels for this processor, once: {self._started} of {_KERNEL_COUNT}")
         return compiler(function)

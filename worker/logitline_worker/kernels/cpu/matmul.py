@@ -7,17 +7,21 @@ is one block of rows by one panel.
 import numpy as np
 
 from logitline_worker.kernels.cpu.maths import exp
+from logitline_worker.kernels.cpu.memory import CACHE_LINE
 from logitline_worker.kernels.cpu.rows import ROW_BLOCK
 from logitline_worker.kernels.cpu.simd import (
     LANES,
     Pointer,
     Record,
     Vec,
+    address_of,
     floats,
     fma,
     inline,
     int32s,
     load,
+    prefetch,
+    routine,
     splat,
     store,
     where,
@@ -26,11 +30,13 @@ from logitline_worker.kernels.cpu.tile import PANEL, multiply
 from logitline_worker.kernels.cpu.weights import (
     PACKED,
     UNIT,
+    UNIT_BYTES,
     WEIGHTS,
     first_escape,
     high_outputs,
     low_outputs,
     panel_address,
+    unpack,
     unpack_unit,
     widen,
 )
@@ -45,8 +51,9 @@ MATMUL = np.dtype(
     ]
 )
 
-# Inputs widened at a time. A few rows want them in the L1 cache; many rows want long chains.
-_SHALLOW, _DEEP, _FEW_ROWS = 96, 768, 36
+# Inputs unpacked at a time. A few rows want them in the L1 cache; many rows want long chains.
+_SHALLOW, _DEEP, _FEW_ROWS = 192, 768, 36
+_STREAM_AHEAD = 2048
 SCRATCH_FLOATS = (_DEEP + ROW_BLOCK) * PANEL
 
 
@@ -71,6 +78,8 @@ def _one_row(weights: Record, panel: int, x: Pointer, sums: Pointer) -> None:
     base, escape = int32s(weights.bases)[panel], first_escape(weights, panel)
     units = weights.inputs // UNIT
     for unit in range(units):
+        for line in range(0, UNIT_BYTES, CACHE_LINE):
+            prefetch(weights.data + (panel * units + unit) * UNIT_BYTES + _STREAM_AHEAD + line)
         a, b, c, d, escape = unpack_unit(weights, panel * units + unit, base, escape)
         low, high = _add_input(x[UNIT * unit], a, low, high)
         low, high = _add_input(x[UNIT * unit + 1], b, low, high)
@@ -80,39 +89,56 @@ def _one_row(weights: Record, panel: int, x: Pointer, sums: Pointer) -> None:
     store(sums + LANES, high)
 
 
-@inline
-def _finish(job: Record, panel: int, sums: Pointer, out: Pointer) -> None:
+@routine
+def _finish(job: Record, panel: int, count: int, sums: Pointer, out: Pointer) -> None:
+    activation, add, stride = job.activation, job.add, job.out_stride
     bias = floats(job.bias) + panel * PANEL
+    low_bias, high_bias = load(bias), load(bias + LANES)
     if job.gated:
-        # A gated panel holds 16 gates and their 16 up projections.
-        gate = _activate(load(sums) + load(bias), job.activation)
-        store(out + panel * LANES, gate * (load(sums + LANES) + load(bias + LANES)))
+        for row in range(count):
+            gate = _activate(load(sums + row * PANEL) + low_bias, activation)
+            store(out + row * stride, gate * (load(sums + row * PANEL + LANES) + high_bias))
         return
-    for column in range(0, PANEL, LANES):
-        value = _activate(load(sums + column) + load(bias + column), job.activation)
-        place = out + panel * PANEL + column
-        store(place, load(place) + value if job.add else value)
+    for row in range(count):
+        place = out + row * stride
+        low = _activate(load(sums + row * PANEL) + low_bias, activation)
+        high = _activate(load(sums + row * PANEL + LANES) + high_bias, activation)
+        store(place, load(place) + low if add else low)
+        store(place + LANES, load(place + LANES) + high if add else high)
+
+
+@inline
+def _many_rows(job: Record, panel: int, count: int, x: Pointer, sums: Pointer, scratch: Pointer) -> None:
+    weights, stride = job.weights, job.x_stride
+    chunk = _SHALLOW if count <= _FEW_ROWS else _DEEP
+    escape, words = first_escape(weights, panel), int32s(address_of(scratch))
+    for start in range(0, weights.inputs, chunk):
+        depth = min(chunk, weights.inputs - start)
+        ahead = panel_address(weights, panel, start + depth)
+        following = min(chunk, weights.inputs - (start + depth) % weights.inputs)
+        size = panel_address(weights, panel, start + depth + following) - ahead
+        if weights.bits == PACKED:
+            escape = unpack(weights, panel, start, depth, escape, words)
+            multiply(count, x + start, stride, words, depth, sums, PANEL, start == 0, ahead, size)
+        else:
+            values = widen(weights, panel, start, depth, scratch)
+            multiply(count, x + start, stride, values, depth, sums, PANEL, start == 0, ahead, size)
 
 
 def matmul(job: Record, rows: Record, item: int, scratch: Pointer) -> None:
-    weights = job.weights
     block, panel = divmod(item, job.panels)
     first = rows.count * block // rows.blocks
     count = rows.count * (block + 1) // rows.blocks - first
+    # A gated panel holds 16 gates and their 16 up projections, and gives 16 outputs.
+    width = LANES if job.gated else PANEL
     x = floats(job.x) + first * job.x_stride
-    sums = scratch + _DEEP * PANEL
-    if count == 1 and weights.bits == PACKED:
-        _one_row(weights, panel, x, sums)
-    else:
-        chunk = _SHALLOW if count <= _FEW_ROWS else _DEEP
-        escape = first_escape(weights, panel)
-        for start in range(0, weights.inputs, chunk):
-            depth = min(chunk, weights.inputs - start)
-            values, escape = widen(weights, panel, start, depth, escape, scratch)
-            ahead = panel_address(weights, panel, start + depth)
-            size = ahead - panel_address(weights, panel, start)
-            multiply(
-                count, x + start, job.x_stride, values, depth, sums, PANEL, start == 0, ahead + 4096, size
-            )
+    out = floats(job.out) + first * job.out_stride + panel * width
     for row in range(count):
-        _finish(job, panel, sums + row * PANEL, floats(job.out) + (first + row) * job.out_stride)
+        prefetch(address_of(out + row * job.out_stride))
+        prefetch(address_of(out + row * job.out_stride + (width - 1)))
+    sums = scratch + _DEEP * PANEL
+    if count == 1 and job.weights.bits == PACKED:
+        _one_row(job.weights, panel, x, sums)
+    else:
+        _many_rows(job, panel, count, x, sums, scratch)
+    _finish(job, panel, count, sums, out)

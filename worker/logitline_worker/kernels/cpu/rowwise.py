@@ -9,17 +9,28 @@ from logitline_worker.kernels.cpu.simd import (
     LANES,
     Pointer,
     Record,
+    address_of,
     floats,
     fma,
     int32s,
+    lane,
     lane_sum,
     load,
     routine,
     splat,
+    splat_int,
     store,
 )
 from logitline_worker.kernels.cpu.tile import PANEL
-from logitline_worker.kernels.cpu.weights import WEIGHTS, first_escape, widen
+from logitline_worker.kernels.cpu.weights import (
+    PACKED,
+    WEIGHTS,
+    first_escape,
+    high_outputs,
+    low_outputs,
+    unpack,
+    widen,
+)
 from logitline_worker.scheduling.pages import PAGE_SIZE
 
 NORM = np.dtype([("weight", "i8"), ("bias", "i8"), ("width", "i8"), ("epsilon", "f8")])
@@ -60,13 +71,20 @@ def embed(job: Record, rows: Record, item: int, scratch: Pointer) -> None:
     for row in rows_of_group(rows, item):
         entry = np.int64(int32s(rows.positions if job.by_position else rows.tokens)[row])
         panel, column = divmod(entry, PANEL)
-        escape = first_escape(table, panel)
+        escape, words, values = first_escape(table, panel), int32s(address_of(scratch)), scratch
         for start in range(0, table.inputs, _EMBED_CHUNK):
             count = min(_EMBED_CHUNK, table.inputs - start)
-            values, escape = widen(table, panel, start, count, escape, scratch)
+            if table.bits == PACKED:
+                escape = unpack(table, panel, start, count, escape, words)
+            else:
+                values = widen(table, panel, start, count, scratch)
             out = floats(job.out) + row * job.out_stride + start
             for index in range(count):
-                value = values[index * PANEL + column]
+                if table.bits == PACKED:
+                    word = splat_int(words[index * LANES + column % LANES])
+                    value = lane(low_outputs(word) if column < LANES else high_outputs(word), 0)
+                else:
+                    value = values[index * PANEL + column]
                 out[index] = out[index] + value if job.by_position else value
 
 

@@ -4,17 +4,23 @@
 
 Each output is one chain of FMAs in order of depth. A chain that is stored and continued by a later
 call has the same bits, so callers may cut the depth wherever it suits the caches.
+
+`b` points to floats, or to integer words that hold the bfloat16 of column i in their low half and of
+column i + 16 in their high half.
 """
 
 from typing import Any
 
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
 from logitline_worker.kernels.cpu.host import WIDE_REGISTERS
 from logitline_worker.kernels.cpu.simd import (
     FLOATS,
+    I32,
     I64,
+    INTS,
     LANES,
     Pointer,
     emit_fma,
@@ -28,9 +34,20 @@ from logitline_worker.kernels.cpu.simd import (
 
 PANEL = 2 * LANES
 
-# Vectors of sums that stay in registers: 16 of AVX-512's 32, or 12 of AVX2's 16 half-size ones.
-_ACCUMULATORS = 16 if WIDE_REGISTERS else 6
-TILE_ROWS = 8 if WIDE_REGISTERS else 6
+# The sums must stay in registers: AVX-512 has 32 that hold a vector each, AVX2 16 that hold half of one.
+# A tile taller than _WHOLE_PANEL_ROWS takes the panel's two vectors in two passes.
+TILE_ROWS, _WHOLE_PANEL_ROWS = (8, 8) if WIDE_REGISTERS else (6, 2)
+
+
+def _emit_columns(builder: Any, b: Any, step: Any, column: int) -> Any:
+    """b[step, column : column + 16] as float32."""
+    if b.type.pointee != I32:
+        place = builder.add(builder.mul(step, I64(PANEL)), I64(column))
+        return emit_load(builder, builder.gep(b, [place]), FLOATS.llvm)
+    words = emit_load(builder, builder.gep(b, [builder.mul(step, I64(LANES))]), INTS.llvm)
+    if column:
+        return builder.bitcast(builder.and_(words, emit_splat(builder, I32(-1 << 16))), FLOATS.llvm)
+    return builder.bitcast(builder.shl(words, emit_splat(builder, I32(16))), FLOATS.llvm)
 
 
 def _emit_pass(builder: Any, rows: int, columns: list[int], values: list[Any]) -> Any:
@@ -48,10 +65,8 @@ def _emit_pass(builder: Any, rows: int, columns: list[int], values: list[Any]) -
     a_rows = [builder.gep(a, [builder.mul(a_stride, I64(row))]) for row in range(rows)]
     next_ahead = cgutils.alloca_once_value(builder, ahead)
     with cgutils.for_range(builder, depth) as loop:
-        b_row = builder.gep(b, [builder.mul(loop.index, I64(PANEL))])
-        vectors = {}
-        for column in columns:
-            vectors[column] = emit_load(builder, builder.gep(b_row, [I64(column)]), FLOATS.llvm)
+        vectors = {column: _emit_columns(builder, b, loop.index, column) for column in columns}
+        for _ in columns:
             emit_prefetch(builder, address := builder.load(next_ahead))
             builder.store(builder.add(address, ahead_step), next_ahead)
         for row in range(rows):
@@ -62,6 +77,17 @@ def _emit_pass(builder: Any, rows: int, columns: list[int], values: list[Any]) -
     for key, place in places.items():
         emit_store(builder, place, builder.load(sums[key]))
     return builder.load(next_ahead)
+
+
+def _pass_function(module: ir.Module, rows: int, columns: list[int], values: list[Any]) -> ir.Function:
+    """A function of its own: inlined, the passes would crowd each other's pointers out of the registers."""
+    signature = ir.FunctionType(I64, [value.type for value in values])
+    function = ir.Function(module, signature, module.get_unique_name("tile_pass"))
+    function.linkage = "internal"
+    function.attributes.add("noinline")
+    builder = ir.IRBuilder(function.append_basic_block())
+    builder.ret(_emit_pass(builder, rows, columns, list(function.args)))
+    return function
 
 
 @instruction
@@ -85,8 +111,8 @@ def _tile(
             switch.add_case(I64(height), block := builder.append_basic_block())
             builder.position_at_end(block)
             values = list(arguments[1:])
-            for columns in [[0, LANES]] if 2 * height <= _ACCUMULATORS else [[0], [LANES]]:
-                values[-2] = _emit_pass(builder, height, columns, values)
+            for columns in [[0, LANES]] if height <= _WHOLE_PANEL_ROWS else [[0], [LANES]]:
+                values[-2] = builder.call(_pass_function(builder.module, height, columns, values), values)
             builder.branch(done)
         builder.position_at_end(done)
 

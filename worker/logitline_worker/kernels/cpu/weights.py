@@ -1,4 +1,4 @@
-"""How a weight matrix is stored, and widened back to float32 without loss.
+"""How a weight matrix is stored, and read back without loss.
 
 A matrix is cut into panels of 32 outputs, each stored input by input, so a panel is one sequential
 read. float32 and float16 stay as they are. bfloat16 is packed into 12 bits, because a decode step
@@ -38,11 +38,11 @@ from logitline_worker.kernels.cpu.simd import (
 from logitline_worker.kernels.cpu.tile import PANEL
 
 UNIT = 4
+UNIT_BYTES = 3 * CACHE_LINE
 PACKED, HALF, SINGLE = 12, 16, 32  # bits a weight
 _WINDOW = 16
 _BOTH = 0x10001  # a 16-bit constant for both halves of a word
 _ESCAPE_WORDS = UNIT * LANES
-_STREAM_AHEAD = 4096
 
 WEIGHTS = np.dtype(
     [(name, "i8") for name in ("bits", "inputs", "data", "bases", "first_escapes", "escape_units", "escapes")]
@@ -121,22 +121,19 @@ def panel_address(weights: Record, panel: int, start: int) -> int:
 
 
 @inline
-def first_escape(weights: Record, panel: int) -> int:
-    return np.int64(int32s(weights.first_escapes)[panel]) if weights.bits == PACKED else 0  # type: ignore[return-value]
+def first_escape(weights: Record, panel: int) -> Any:
+    return np.int64(int32s(weights.first_escapes)[panel] if weights.bits == PACKED else 0)
 
 
 @inline
 def unpack_unit(weights: Record, unit: int, base: int, escape: int) -> tuple[Vec, Vec, Vec, Vec, int]:
     """The plain words of a unit's four inputs, and the number of the next escape."""
-    place = weights.data + unit * 3 * CACHE_LINE
-    for line in range(3):
-        prefetch(place + _STREAM_AHEAD + line * CACHE_LINE)
     if unit == int32s(weights.escape_units)[escape]:
         words = int32s(weights.escapes) + escape * _ESCAPE_WORDS
         for line in range(UNIT):
             prefetch(weights.escapes + ((escape + 1) * UNIT + line) * CACHE_LINE)
         return load(words), load(words + LANES), load(words + 2 * LANES), load(words + 3 * LANES), escape + 1
-    words = int32s(place)
+    words = int32s(weights.data + unit * UNIT_BYTES)
     a, b, c = load(words), load(words + LANES), load(words + 2 * LANES)
     d = a >> 11 & 0xF * _BOTH | b >> 7 & 0xF0 * _BOTH | c >> 3 & 0x700 * _BOTH | c << 1 & 0x8000 * _BOTH
     own = 0x87FF * _BOTH
@@ -153,31 +150,30 @@ def high_outputs(words: Vec) -> Vec:
     return from_bits(words & 0xFFFF0000)
 
 
-@inline
-def _store_input(out: Pointer, words: Vec) -> None:
-    store(out, low_outputs(words))
-    store(out + LANES, high_outputs(words))
-
-
 @routine
-def widen(weights: Record, panel: int, start: int, count: int, escape: int, out: Pointer) -> Any:
-    """Inputs start to start + count of a panel as float32 [count, 32], at `out` unless they already
-    are. Returns where they lie, and the `escape` to pass on for the inputs that follow."""
-    place = panel_address(weights, panel, start)
-    if weights.bits == SINGLE:
-        return floats(place), escape
-    if weights.bits == HALF:
-        if CONVERTS_HALVES:
-            for index in range(0, count * PANEL, LANES):
-                store(out + index, load_halves(place + 2 * index))
-        return out, escape
+def unpack(weights: Record, panel: int, start: int, count: int, escape: int, out: Pointer) -> int:
+    """Write inputs start to start + count of a packed panel as plain words [count, 16].
+
+    Returns the `escape` to pass on for the inputs that follow.
+    """
     base = int32s(weights.bases)[panel]
     first = (panel * weights.inputs + start) // UNIT
     for unit in range(count // UNIT):
         a, b, c, d, escape = unpack_unit(weights, first + unit, base, escape)
-        target = out + unit * UNIT * PANEL
-        _store_input(target, a)
-        _store_input(target + PANEL, b)
-        _store_input(target + 2 * PANEL, c)
-        _store_input(target + 3 * PANEL, d)
-    return out, escape
+        target = out + unit * UNIT * LANES
+        store(target, a)
+        store(target + LANES, b)
+        store(target + 2 * LANES, c)
+        store(target + 3 * LANES, d)
+    return escape
+
+
+@routine
+def widen(weights: Record, panel: int, start: int, count: int, out: Pointer) -> Pointer:
+    """Where those inputs of any other panel lie as float32 [count, 32]: in place, or at `out`."""
+    place = panel_address(weights, panel, start)
+    if CONVERTS_HALVES and weights.bits == HALF:
+        for index in range(0, count * PANEL, LANES):
+            store(out + index, load_halves(place + 2 * index))
+        return out
+    return floats(place)
