@@ -24,6 +24,7 @@ from logitline_worker.sampling.selection import build_table
 from logitline_worker.scheduling.pages import PAGE_SIZE, PageCopy, pages_for
 
 DECODE_SHAPES = ((1, 1024), (1, 8192), (8, 1024), (32, 512))  # sequences, and cached positions of each
+SELECT_SHAPE = (256, 131_072)
 DECODE_GOAL, SELECT_GOAL, SELECT_MIB_GOAL = 1.15, 1.0, 0.3
 # Rounding moves 16-bit logits by a few hundredths of their size, and a wrong kernel by all of it.
 _MOST_DISAGREEMENT = 0.15
@@ -60,7 +61,7 @@ def race(backend, ours, stock, repeats):
 
 
 def model_figures(backend, sizes, weights, batch, length, repeats):
-    """A prompt of `length`, then one decode step for `batch` copies of it. Stock torch gets CUDA graphs too."""
+    """A prompt of `length`, then a decode step for `batch` copies of it. Both sides use CUDA graphs."""
     place, pages = backend.device.place, pages_for(length + 1)
     cache = backend.cache(sizes.cache_shape, batch * pages)
     model = Transformer(sizes, weights, backend, cache, backend.step_tokens)
@@ -141,7 +142,7 @@ def main(
         print(
             f"{torch.cuda.get_device_name()}, {backend.identity}, torch {torch.__version__}, {layers} layers"
         )
-        top, figures = selection_figures(backend, 256, 131_072, repeats)
+        top, figures = selection_figures(backend, *SELECT_SHAPE, repeats)
         memory = allocated_mib(top)
         sizes = replace(QWEN3_8B, windows=(0,) * layers)
         weights = random_weights(sizes, backend)
@@ -150,7 +151,7 @@ def main(
     print(f"{'':36} {'logitline':>12} {'stock torch':>12}", *figures, sep="\n")
     fits = memory < SELECT_MIB_GOAL
     print(f"top 3 allocates {memory:.3f} MiB  goal {SELECT_MIB_GOAL} MiB {'met' if fits else 'MISSED'}")
-    raise typer.Exit(not fits or any(figure.missed for figure in figures))
+    raise typer.Exit(int(not fits or any(figure.missed for figure in figures)))
 
 
 if __name__ == "__main__":

@@ -5,6 +5,8 @@ import importlib.util
 
 import pytest
 
+from logitline_protocol.engine import LoadError
+
 # Triton exists only for Linux.
 collect_ignore_glob = [] if importlib.util.find_spec("triton") else ["test_*.py"]
 
@@ -14,4 +16,9 @@ def cuda():
     """The back end for a compute type."""
     from logitline_worker.kernels.cuda.backend import CudaBackend
 
-    return functools.cache(lambda dtype: CudaBackend("cuda", dtype, print))
+    backend = functools.cache(lambda dtype: CudaBackend("cuda", dtype, print))
+    try:
+        backend("bfloat16")
+    except LoadError as error:
+        pytest.exit(str(error), returncode=2)
+    return backend

@@ -1,7 +1,8 @@
 """Drive the back end as on a GPU, with Triton's real compiler and a driver that launches nothing.
 
-python -m tests.worker.cuda.stand_in ARCHITECTURE DTYPE    prints what was compiled, as JSON
+python -m tests.worker.cuda.stand_in ARCHITECTURE DTYPE [FOLDER]
 
+Prints, as JSON, what was compiled for Qwen3-8B's shape, or for FOLDER's model with a sliding window.
 It needs a process of its own, because Triton chooses between compiler and interpreter on import.
 """
 
@@ -27,7 +28,9 @@ from logitline_worker.kernels.cuda.backend import CudaBackend
 from logitline_worker.kernels.cuda.device import Gpu
 from logitline_worker.kernels.interface import Span
 from logitline_worker.kernels.picks import EDIT
+from logitline_worker.model.checkpoint import Checkpoint
 from logitline_worker.model.transformer import Transformer
+from logitline_worker.model.weights import load_weights
 from logitline_worker.sampling.pick import Draw, Pick, Report
 from logitline_worker.sampling.selection import select
 
@@ -131,7 +134,7 @@ def serve_varied_steps(backend, model, vocabulary):
         )
 
 
-def main(architecture, dtype):
+def main(architecture, dtype, folder=None):
     driver, kernels = Driver(architecture), []
     triton.runtime.driver.set_active(driver)
     gpu, compile_kernel = stand_in_gpu(architecture, driver), triton.compiler.compile
@@ -143,8 +146,13 @@ def main(architecture, dtype):
     mock.patch("triton.compiler.compile", compile_and_keep).start()
     with mock.patch("logitline_worker.kernels.cuda.backend.open_device", return_value=gpu):
         backend = CudaBackend("cuda", dtype, lambda line: None)
-    sizes = replace(QWEN3_8B, windows=(0, 0), context=64)
-    weights = random_weights(sizes, backend, untouched)
+    if folder:
+        checkpoint = Checkpoint(folder, print)
+        sizes = replace(checkpoint.architecture, windows=(5, 0))
+        weights = load_weights(checkpoint, backend, range(2))
+    else:
+        sizes = replace(QWEN3_8B, windows=(0, 0), context=64)
+        weights = random_weights(sizes, backend, untouched)
     model = Transformer(sizes, weights, backend, backend.cache(sizes.cache_shape, 1), 1100)
 
     first = [Span(0, [0], [0])]
@@ -159,4 +167,4 @@ def main(architecture, dtype):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2])
+    main(int(sys.argv[1]), *sys.argv[2:])

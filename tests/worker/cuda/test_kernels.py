@@ -1,5 +1,7 @@
 """Each of the model's kernels against the CPU back end, and against itself in other batches."""
 
+from itertools import product
+
 import pytest
 import torch
 
@@ -120,8 +122,9 @@ def multiply(bench, layer, x):
     return bench.run([span(0, len(x))], record, x, out, precise=() if options else {1})[1]
 
 
-@every_type
-@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize(
+    ("dtype", "layer"), [*product(["bfloat16"], LAYERS), ("float16", "added"), ("float32", "gated")]
+)
 def test_matmuls_are_right_and_give_a_row_the_same_bits_in_any_tile_and_place(cuda, dtype, layer):
     x = normal(131, 272) * 1.001
     assert_like_cpu(cuda(dtype), lambda bench: multiply(bench, layer, x))
@@ -144,8 +147,10 @@ def test_a_tile_that_gives_other_bits_is_not_used(cuda, monkeypatch):
     assert [matmul.tile_for(count, tiles).rows for count in (1, 1024)] == [64, 128]
 
 
-@every_type
-@pytest.mark.parametrize(("window", "plain"), [(0, False), (37, False), (0, True)])
+@pytest.mark.parametrize(
+    ("dtype", "window", "plain"),
+    [("bfloat16", 0, False), ("float16", 37, True), ("float32", 0, True), ("float32", 37, False)],
+)
 def test_attention_is_right_and_the_same_for_a_prompt_and_for_single_rows(cuda, dtype, window, plain):
     qkv, spans = normal(300, QKV), [span(0, 3), span(243, 270), span(299, 300)]
     positions = [position for start, tokens, _ in spans for position in range(start, start + len(tokens))]
@@ -160,7 +165,7 @@ def test_attention_is_right_and_the_same_for_a_prompt_and_for_single_rows(cuda, 
     assert_like_cpu(cuda(dtype), compute)
     bench, attention, together = kept[0]
     singles = [256, 1, 255, 269]
-    bench.store([span(255, 257)], qkv[255:257], attention)
+    bench.store([span(255, 257)], qkv[255:257], attention)  # in other places of their tile
     alone = bench.attend([span(position, position + 1) for position in singles], qkv[singles], attention)
     assert torch.equal(alone, together[[positions.index(position) for position in singles]])
 

@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 import triton
+import typer
 from msgspec.structs import replace
 
 from benchmarks.gpu import error, speed
@@ -45,17 +46,23 @@ def test_logits_have_the_same_bits_in_any_chunks_and_company(cuda, dtype):
     assert backend.compilations == compilations
 
 
-def test_the_speed_benchmark_compares_like_with_like(cuda, monkeypatch):
-    backend = cuda("bfloat16")
-    weights = random_weights(SIZES, backend)
-    figures = speed.model_figures(backend, SIZES, weights, batch=2, length=5, repeats=1)
-    figures += speed.selection_figures(backend, rows=2, vocabulary=200, repeats=1)[1]
-    assert ["goal" in str(figure) for figure in figures] == [False, True, True, False]
+@pytest.mark.skipif(not INTERPRETED, reason="`make test-gpu` runs the benchmark itself")
+def test_the_speed_benchmark_fails_on_a_missed_goal_or_unlike_models(cuda, monkeypatch, capsys):
+    for name, value in {"QWEN3_8B": TINY, "DECODE_SHAPES": [(2, 5)], "SELECT_SHAPE": (2, 200)}.items():
+        monkeypatch.setattr(speed, name, value)
+    for name in "get_device_name", "reset_peak_memory_stats", "memory_allocated", "max_memory_allocated":
+        monkeypatch.setattr(torch.cuda, name, lambda: 0)
+    monkeypatch.setattr(speed, "DECODE_GOAL", 0)
+    with pytest.raises(typer.Exit) as ending:
+        speed.main(layers=2, repeats=1)
+    (decode,) = (line for line in capsys.readouterr().out.splitlines() if line.startswith("decode, 2 x 5"))
+    assert (ending.value.exit_code, decode.split()[-1]) == (1, "MISSED")
     assert [speed.Figure("decode", ours, 1, 1.15).missed for ours in (1.1, 1.2)] == [False, True]
 
+    backend = cuda("bfloat16")
     monkeypatch.setattr(speed.StockModel, "_rotate", lambda self, x, positions: x)
     with pytest.raises(SystemExit, match="logits differ"):
-        speed.model_figures(backend, SIZES, weights, batch=1, length=20, repeats=1)
+        speed.model_figures(backend, TINY, random_weights(TINY, backend), batch=1, length=20, repeats=1)
 
 
 @pytest.mark.parametrize(("dtype", "least", "most"), [("bfloat16", 5e-3, 0.2), ("float16", 5e-4, 0.025)])

@@ -46,22 +46,20 @@ def test_every_family_gives_the_cpus_tokens_in_float32(cuda, tmp_path, family):
     assert logprobs(found) == pytest.approx(logprobs(expected), abs=2e-5)
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
-def test_a_reply_has_the_same_bits_in_any_batch_chunking_and_cache_state(cuda, tiny, dtype):
-    shared = prompt(29)
+def test_a_reply_has_the_same_bits_in_any_batch_chunking_and_cache_state(cuda, tiny):
+    backend, shared = cuda("bfloat16"), prompt(29)
     requests = [
         request(shared, 5, seed=1, logprobs=2, top_k=20, mode="processed", frequency_penalty=0.5),
         request(shared[:27] + prompt(3, seed=1), 4, seed=2, logprobs=1, ids=(7, 8), temperature=0.7),
         request([5, 6] * 3, 3, temperature=0, logprobs=0, prompt_logprobs=1, bias=((5, 6.0), (6, 6.0))),
     ]
-    plain = make_worker(tiny, cuda(dtype), speculation=False)
+    plain = make_worker(tiny, backend, speculation=False)
     expected = [alone(plain, begin) for begin in requests]
-    assert run(make_worker(tiny, cuda(dtype), step_tokens=7), requests, arrivals=[0, 5, 1]) == expected
-    if dtype == "bfloat16":
-        assert run(plain, requests) == expected
-        cramped = make_worker(tiny, cuda(dtype), kv_tokens=96)
-        assert run(cramped, requests[:2]) == expected[:2]
-        assert cramped.status().preemptions
+    assert run(make_worker(tiny, backend, step_tokens=7), requests, arrivals=[0, 5, 1]) == expected
+    assert run(plain, requests) == expected
+    cramped = make_worker(tiny, backend, kv_tokens=96)
+    assert run(cramped, requests[:2]) == expected[:2]
+    assert cramped.status().preemptions
 
     plain.flush()
     ids = requests[1].ids

@@ -52,7 +52,8 @@ def peak(row: Candidates) -> tuple[tl.tensor, tl.tensor]:
         x = tl.where(x < INF, x, INF)
         holders = tl.where(x > highest, ids, holders)
         highest = tl.maximum(highest, x)
-    return best_of(highest, holders)
+    top, holder = best_of(highest, holders)
+    return top, holder
 
 
 @triton.jit

@@ -1,5 +1,6 @@
 """Where the kernels run: a GPU, or Triton's interpreter on the CPU under TRITON_INTERPRET=1."""
 
+import subprocess
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -51,6 +52,11 @@ class Gpu:
                 f"{name} ({gpu.name}) is {self.architecture}, and the kernels need sm_80 or later"
             )
         torch.cuda.set_device(index)
+        try:
+            triton.runtime.driver.active.get_current_target()  # builds Triton's launcher
+        except (RuntimeError, AssertionError, subprocess.CalledProcessError) as error:
+            cause = " ".join(str(error).split())
+            raise LoadError(f"Triton needs a C compiler, Python's headers and libcuda: {cause}") from None
         self.place = torch.device("cuda", index)
         self.programs = 16 * gpu.multi_processor_count
 

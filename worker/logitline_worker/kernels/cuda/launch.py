@@ -22,7 +22,7 @@ class Launch:
 
 
 def by_rows(kernel: Any, count: int, width: int, *arguments: object, **constants: object) -> Launch:
-    """Launch over `count` rows of `width` values, in tiles of ROWS by COLUMNS that depend on `width` alone."""
+    """Over `count` rows of `width` values, in tiles of ROWS by COLUMNS that depend on `width` alone."""
     columns = triton.next_power_of_2(width)
     rows = max(_PROGRAM_VALUES // columns, 1)
     constants |= {"WIDTH": width, "ROWS": rows, "COLUMNS": columns, "num_warps": 4 if rows > 1 else 8}

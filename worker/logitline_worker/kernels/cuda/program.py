@@ -13,7 +13,7 @@ from torch import Tensor
 from logitline_worker.kernels.cuda import heads, rowwise
 from logitline_worker.kernels.cuda.attention import SPLITS, attend, attention_tile, merge
 from logitline_worker.kernels.cuda.cache import CudaCache
-from logitline_worker.kernels.cuda.device import Device, Work, room_for
+from logitline_worker.kernels.cuda.device import Device, Work
 from logitline_worker.kernels.cuda.launch import Launch, by_rows
 from logitline_worker.kernels.cuda.matmul import CudaMatrix, Tile, matmul, tile_for
 from logitline_worker.kernels.cuda.rows import POSITION, TOKEN, Rows
@@ -79,8 +79,7 @@ class CudaProgram:
     def run(self, spans: Sequence[Span]) -> None:
         if not self._graphs:
             # There are no rows yet, so whatever runs now changes nothing.
-            with room_for("the model's CUDA graphs"):
-                self._graphs = {size: self._device.record(each) for size, each in self._launches.items()}
+            self._graphs = {size: self._device.record(each) for size, each in self._launches.items()}
         count = self._rows.fill(spans)
         self._graphs[min(size for size in self._graphs if size >= count)]()
 

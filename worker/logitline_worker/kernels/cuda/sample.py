@@ -17,11 +17,7 @@ _LEAST_NOISE = tl.constexpr(-3.2)
 
 @triton.jit
 def _weight(x: tl.tensor, top: tl.tensor, scale: tl.tensor, COUNTING: tl.constexpr) -> tl.tensor:
-    if COUNTING:
-        weight = (x > -INF).to(tl.int64)
-    else:
-        weight = (tl.exp((x - top) * scale) * _WEIGHT_ONE).to(tl.int64)
-    return weight
+    return (x > -INF if COUNTING else tl.exp((x - top) * scale) * _WEIGHT_ONE).to(tl.int64)
 
 
 @triton.jit

@@ -24,7 +24,8 @@ _EDITS = tl.constexpr(32 * _WARPS)  # at a time: one a thread
 
 
 def _word(name: str) -> Any:
-    return tl.constexpr((flat.PICK.fields or {})[name][1] // 4)
+    fields: Any = flat.PICK.fields
+    return tl.constexpr(fields[name][1] // 4)
 
 
 _PICK_WORDS = tl.constexpr(flat.PICK.itemsize // 4)
