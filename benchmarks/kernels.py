@@ -1,14 +1,18 @@
 """Time the CPU kernels on a model's real weights, beside this machine's memory bandwidth and FMA peak.
 
-python benchmarks/kernels.py [MODEL] [--threads N]
+python -m benchmarks.kernels [--model NAME] [--threads N]
 """
 
-import argparse
+import math
 import os
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
+import typer
 from numba import njit
 
 from logitline_protocol.lines import Params
@@ -27,13 +31,11 @@ from logitline_worker.scheduling.pages import pages_for
 ROUNDS = 7
 
 
-def best_seconds(action):
-    times = []
-    for _ in range(ROUNDS):
-        start = time.perf_counter()
-        action()
-        times.append(time.perf_counter() - start)
-    return min(times)
+class Case(NamedTuple):
+    name: str
+    action: Callable[[], object]
+    size: int  # bytes that it has to read
+    operations: int
 
 
 @njit(nogil=True)
@@ -58,26 +60,28 @@ def chain_fmas(x, count):
     return simd.lane_sum(a + b + c + d + e + f + g + h)
 
 
-def machine_limits(threads):
-    """Bytes a second, at the best prefetch distance, and floating-point operations a second."""
-    size, count = 256 << 20, 20_000_000
+def probes(pool, threads):
+    """Plain reads of as much memory as a small model's weights, at several prefetch distances, and FMAs."""
+    size, count = (192 << 20) // threads, 5_000_000
     blocks = [allocate((size,), np.uint8, huge=True) for _ in range(threads)]
     for block in blocks:
         block[:] = 1
-    with ThreadPoolExecutor(threads) as pool:
-        reading = min(
-            best_seconds(
-                lambda n=n: list(pool.map(lambda block: read_memory(address(block), size, n), blocks))
-            )
-            for n in (0, 1024, 2048, 4096, 8192)
+
+    def on_all(function):
+        return lambda: list(pool.map(function, blocks))
+
+    for ahead in 0, 1024, 2048, 4096:
+        yield Case(
+            f"read {ahead}",
+            on_all(lambda block, n=ahead: read_memory(address(block), size, n)),
+            threads * size,
+            0,
         )
-        computing = best_seconds(lambda: list(pool.map(lambda _: chain_fmas(0.5, count), blocks)))
-    return threads * size / reading, threads * count * (
-        8 if WIDE_REGISTERS else 6
-    ) * 2 * simd.LANES / computing
+    operations = threads * count * (8 if WIDE_REGISTERS else 6) * 2 * simd.LANES
+    yield Case("fma", on_all(lambda _: chain_fmas(0.5, count)), 0, operations)
 
 
-def time_matmuls(backend, cache, weights, show):
+def matmuls(backend, cache, weights):
     matrices = [getattr(layer, name) for layer in weights.layers for name in ("qkv", "output", "up", "down")]
     matrices.append(weights.head)
     sizes = [(matrix.weights.fields[1], matrix.weights.panels * 32) for matrix in matrices]
@@ -88,12 +92,12 @@ def time_matmuls(backend, cache, weights, show):
     buffers = {size: [backend.buffer(264, width).fill_(0.5) for width in size] for size in set(sizes)}
     for matrix, size in zip(matrices, sizes, strict=True):
         program.matmul(buffers[size][0], matrix, buffers[size][1])
-    for rows in 1, 2, 4, 8, 16, 32, 64, 264:
-        seconds = best_seconds(lambda rows=rows: program.run([Span(0, [0] * rows, [0] * 9)]))
-        show(f"all matmuls, {rows} rows", seconds, stored, 2 * count * rows)
+    for rows in 1, 4, 16, 64, 264:
+        action = partial(program.run, [Span(0, [0] * rows, [0] * 9)])
+        yield Case(f"all matmuls, {rows} rows", action, stored, 2 * count * rows)
 
 
-def time_attention(backend, cache, show):
+def attention(backend, cache):
     shape = cache.shape
     queries = shape.heads * shape.head_size
     qkv, out = backend.buffer(264, queries).normal_(), backend.buffer(264, queries)
@@ -101,16 +105,17 @@ def time_attention(backend, cache, show):
     for layer in range(shape.layers):
         program.attend(qkv, Attention(layer, 0, None, None, None), out)
     cache.kv[:] = np.random.default_rng(0).standard_normal(cache.kv.shape[1:], np.float32)
-    for sequences, rows, length in (16, 1, 192), (8, 1, 1024), (1, 264, 1024), (1, 264, 8000):
+    for sequences, rows, length in (8, 1, 1024), (1, 264, 1024), (1, 264, 8000):
         pages = pages_for(length)
         spans = [Span(length - rows, [0] * rows, range(n * pages, (n + 1) * pages)) for n in range(sequences)]
         read = sequences * length * shape.layers * 8 * shape.kv_heads * shape.head_size
         work = sequences * sum(range(length - rows + 1, length + 1)) * shape.layers * 4 * queries
-        seconds = best_seconds(lambda spans=spans: program.run(spans))
-        show(f"attention, {sequences} x {rows} rows at {length}", seconds, read, work)
+        yield Case(
+            f"attention, {sequences} x {rows} rows at {length}", partial(program.run, spans), read, work
+        )
 
 
-def time_selection(backend, vocabulary, show):
+def selection(backend, vocabulary):
     rows = 64
     logits = backend.buffer(rows, vocabulary).normal_(std=3)
     cases = {
@@ -122,33 +127,45 @@ def time_selection(backend, vocabulary, show):
         "top 100 logprobs": Pick(0, Report("raw", 100, ())),
     }
     for name, pick in cases.items():
-        seconds = best_seconds(lambda pick=pick: select(backend, logits, [pick] * rows))
-        show(f"{name}, {rows} rows", seconds, 4 * rows * vocabulary, 0)
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--threads", type=int, default=os.cpu_count())
-    args = parser.parse_args()
-    bandwidth, peak = machine_limits(args.threads)
-    print(f"memory {bandwidth / 1e9:.1f} GB/s, FMA peak {peak / 1e9:.0f} GFLOP/s")
-
-    def show(name, seconds, size, operations):
-        memory, arithmetic = size / seconds, operations / seconds
-        print(
-            f"{name:36} {seconds * 1e3:8.2f} ms {memory / 1e9:6.1f} GB/s ({memory / bandwidth:4.0%})"
-            f" {arithmetic / 1e9:6.1f} GFLOP/s ({arithmetic / peak:4.0%})"
+        yield Case(
+            f"{name}, {rows} rows", partial(select, backend, logits, [pick] * rows), 4 * rows * vocabulary, 0
         )
 
-    backend, checkpoint = CpuBackend(args.threads, report), Checkpoint(args.model, report)
+
+def best_seconds(cases):
+    """Rounds go over all cases, so that a noisy spell does not fall on one of them."""
+    best = [math.inf] * len(cases)
+    for _ in range(ROUNDS):
+        for index, case in enumerate(cases):
+            start = time.perf_counter()
+            case.action()
+            best[index] = min(best[index], time.perf_counter() - start)
+    return best
+
+
+def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", threads: int = os.cpu_count()):
+    backend, checkpoint = CpuBackend(threads, report), Checkpoint(model, report)
     architecture = checkpoint.architecture
     weights = load_weights(checkpoint, backend, range(len(architecture.windows)))
     cache = backend.cache(architecture.cache_shape, 256)
-    time_matmuls(backend, cache, weights, show)
-    time_attention(backend, cache, show)
-    time_selection(backend, architecture.vocabulary, show)
+    kernels = [
+        *matmuls(backend, cache, weights),
+        *attention(backend, cache),
+        *selection(backend, architecture.vocabulary),
+    ]
+    with ThreadPoolExecutor(threads) as pool:
+        cases = [*kernels, *probes(pool, threads)]
+        timed = list(zip(cases, best_seconds(cases), strict=True))
+    bandwidth = max(case.size / seconds for case, seconds in timed[len(kernels) :])
+    peak = max(case.operations / seconds for case, seconds in timed[len(kernels) :])
+    print(f"memory {bandwidth / 1e9:.1f} GB/s, FMA peak {peak / 1e9:.0f} GFLOP/s")
+    for case, seconds in timed[: len(kernels)]:
+        memory, arithmetic = case.size / seconds, case.operations / seconds
+        print(
+            f"{case.name:36} {seconds * 1e3:8.2f} ms {memory / 1e9:6.1f} GB/s ({memory / bandwidth:4.0%})"
+            f" {arithmetic / 1e9:6.1f} GFLOP/s ({arithmetic / peak:4.0%})"
+        )
 
 
 if __name__ == "__main__":
-    main()
+    typer.run(main)

@@ -19,9 +19,11 @@ from logitline_worker.kernels.cpu.simd import (
     LANES,
     Pointer,
     Record,
+    boolean,
     floats,
     inline,
     int32s,
+    int64,
     lane_max,
     lane_numbers,
     lane_sum,
@@ -101,7 +103,7 @@ def _page(job: Record, rows: Record, row: int, head: int, position: int, part: i
 def store_kv(job: Record, rows: Record, item: int, scratch: Pointer) -> None:
     group, head = divmod(item, job.kv_heads)
     for row in rows_of_group(rows, group):
-        position = np.int64(int32s(rows.positions)[row])
+        position = int64(int32s(rows.positions)[row])
         offset = position % PAGE_SIZE
         key = floats(job.qkv) + row * job.qkv_stride + (job.heads + head) * job.head_size
         _prepare_head(job, key, position, 1.0, scratch)
@@ -178,7 +180,7 @@ def _gather(
                 depth,
                 out + column,
                 width,
-                np.bool_(False),
+                boolean(False),
                 ahead + 4 * panel,
                 4 * PANEL * depth,
             )
@@ -187,9 +189,9 @@ def _gather(
 
 def attend(job: Record, rows: Record, item: int, scratch: Pointer) -> None:
     head, tile = divmod(item, rows.tiles)
-    row = np.int64(int32s(rows.tile_starts)[tile])
+    row = int64(int32s(rows.tile_starts)[tile])
     count = int32s(rows.tile_starts)[tile + 1] - row
-    position = np.int64(int32s(rows.positions)[row])
+    position = int64(int32s(rows.positions)[row])
     last = position + count - 1
     group = job.heads // job.kv_heads
     queries, width = count * group, job.page_floats // PAGE_SIZE
@@ -221,7 +223,7 @@ def attend(job: Record, rows: Record, item: int, scratch: Pointer) -> None:
             out = by_position + start
             size = 4 * job.page_floats
             multiply(
-                queries, scratch, width, keys, job.head_size, out, _SCORE_STRIDE, np.bool_(True), ahead, size
+                queries, scratch, width, keys, job.head_size, out, _SCORE_STRIDE, boolean(True), ahead, size
             )
 
         # What all rows see is gathered together, between what each sees before and after it.

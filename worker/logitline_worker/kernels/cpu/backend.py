@@ -53,7 +53,8 @@ class CpuBackend:
         bias = torch.zeros(len(weight)) if bias is None else bias
         if gated:
             weight, bias = (
-                part.unflatten(0, (2, -1, LANES)).transpose(0, 1).flatten(0, 2) for part in (weight, bias)
+                torch.unflatten(part, 0, (2, -1, LANES)).transpose(0, 1).flatten(0, 2)
+                for part in (weight, bias)
             )
         weights = store_weights(weight, self._arena, self.kernels.pack)
         bias = self.constant(torch.nn.functional.pad(bias, (0, -len(bias) % PANEL)))

@@ -8,7 +8,9 @@ from logitline_worker.kernels.cpu.simd import (
     LANES,
     Pointer,
     Vec,
+    float32,
     inline,
+    int64,
     is_nan,
     lane,
     lane_bits,
@@ -34,7 +36,7 @@ class Candidates(NamedTuple):
 
 @inline
 def all_of(logits: Pointer, size: int, mask: int) -> Candidates:
-    return Candidates(logits, size, mask, np.float32(-np.inf), size)  # type: ignore[arg-type]
+    return Candidates(logits, size, mask, float32(-np.inf), size)
 
 
 @inline
@@ -86,7 +88,7 @@ def nth_equal(row: Candidates, value: float, nth: int) -> int:
 @inline
 def order_of(value: float) -> int:
     """An integer that sorts as the float32 does. Both zeros give 0."""
-    bits = int(np.int64(np.float32(value).view(np.int32)))
+    bits = int(int64(float32(value).view(np.int32)))
     return bits if bits >= 0 else -(bits & 0x7FFFFFFF)
 
 

@@ -10,9 +10,12 @@ from logitline_worker.kernels.cpu.simd import (
     Pointer,
     Record,
     address_of,
+    float32,
+    float64,
     floats,
     fma,
     int32s,
+    int64,
     lane,
     lane_sum,
     load,
@@ -44,17 +47,17 @@ _EMBED_CHUNK = 64
 @routine
 def normalize(norm: Record, x: Pointer, out: Pointer) -> None:
     """Sums run over 16 lanes in order, and the lanes are then folded in halves."""
-    mean = np.float32(0)
+    mean = float32(0)
     if norm.bias:
         total = splat(0.0)
         for index in range(0, norm.width, LANES):
             total = total + load(x + index)
-        mean = lane_sum(total) / np.float32(norm.width)
+        mean = lane_sum(total) / float32(norm.width)
     squares = splat(0.0)
     for index in range(0, norm.width, LANES):
         centred = load(x + index) - mean
         squares = fma(centred, centred, squares)
-    scale = 1 / math.sqrt(np.float64(lane_sum(squares)) / norm.width + norm.epsilon)
+    scale = 1 / math.sqrt(float64(lane_sum(squares)) / norm.width + norm.epsilon)
     for index in range(0, norm.width, LANES):
         value = (load(x + index) - mean) * scale * load(floats(norm.weight) + index)
         store(out + index, value + load(floats(norm.bias) + index) if norm.bias else value)
@@ -69,7 +72,7 @@ def embed(job: Record, rows: Record, item: int, scratch: Pointer) -> None:
     """The table is stored like any matrix, so that a tied output head needs no second copy."""
     table = job.table
     for row in rows_of_group(rows, item):
-        entry = np.int64(int32s(rows.positions if job.by_position else rows.tokens)[row])
+        entry = int64(int32s(rows.positions if job.by_position else rows.tokens)[row])
         panel, column = divmod(entry, PANEL)
         escape, words, values = first_escape(table, panel), int32s(address_of(scratch)), scratch
         for start in range(0, table.inputs, _EMBED_CHUNK):

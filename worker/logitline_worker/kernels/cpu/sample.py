@@ -12,8 +12,11 @@ from logitline_worker.kernels.cpu.simd import (
     Record,
     Vec,
     bits_of,
+    float32,
+    float64,
     fma,
     inline,
+    int64,
     lane,
     lane_bits,
     lane_count,
@@ -102,10 +105,10 @@ def keep_likeliest(row: Candidates, pick: Record, top: float, buckets: Pointer) 
     if 0 < pick.top_k < row.size:
         # k stretches each hold a logit as high as the lowest of their peaks.
         stretch = row.size // LANES // pick.top_k * LANES
-        floor = np.float64(top) if stretch else -np.inf
+        floor = float64(top) if stretch else -np.inf
         for index in range(pick.top_k if stretch else 0):
             floor = min(floor, peak(row, index * stretch, (index + 1) * stretch))
-        row = _cut(row, top, floor, np.float32(0), np.int64(pick.top_k), buckets)
+        row = _cut(row, top, floor, float32(0), int64(pick.top_k), buckets)
     if pick.top_p < 1:
         total = _total_weight(row, top, scale)
         target = min(max(math.ceil(pick.top_p * total), 1), total)
@@ -113,7 +116,7 @@ def keep_likeliest(row: Candidates, pick: Record, top: float, buckets: Pointer) 
         light = max((total - target) / row.size, 0.5) / _WEIGHT_ONE
         row = _cut(row, top, top + (log(light) - 0.1) / scale, scale, target, buckets)
     if pick.min_p > 0:
-        least = np.float32(top + log(pick.min_p) / scale)
+        least = float32(top + log(pick.min_p) / scale)
         if least > row.cut:
             row = Candidates(row.logits, row.size, row.mask, least, row.size)
     return row

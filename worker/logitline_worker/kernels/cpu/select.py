@@ -23,9 +23,13 @@ from logitline_worker.kernels.cpu.simd import (
     Pointer,
     Record,
     address_of,
+    boolean,
+    float32,
+    float64,
     floats,
     inline,
     int32s,
+    int64,
     int64s,
     lane,
     lane_bits,
@@ -77,7 +81,7 @@ SCRATCH_FLOATS = 2 * max(BUCKETS, MAX_TOP)
 
 _SUM_BLOCK = 512
 _ID_BITS = 32
-_LAST_ID = 2**_ID_BITS - 1
+_LAST_ID = (1 << _ID_BITS) - 1
 
 
 @inline
@@ -107,7 +111,7 @@ def _survey(
     """One pass for the log of the normalizer, the rank of `chosen` and the keys of the `count` best."""
     for place in range(count):
         heap[place] = _key(-np.inf, 0)
-    bar = np.float32(-np.inf if count else np.inf)
+    bar = float32(-np.inf if count else np.inf)
     total, above = 0.0, splat_int(0)
     for block in range(0, row.size, _SUM_BLOCK):
         sums = splat(0.0)
@@ -128,13 +132,14 @@ def _survey(
 
 @inline
 def _logprob(value: float, top: float, scale: float, normalizer: float) -> float:
-    return (np.float64(value) - top) * scale - normalizer  # type: ignore[return-value]
+    logprob: float = (float64(value) - top) * scale - normalizer
+    return logprob
 
 
 @routine
 def _report(job: Record, pick: Record, row: Candidates, top: float, result: Record, heap: Pointer) -> None:
-    scale = np.float32(1) if pick.mode == RAW else pick.inverse_temperature
-    chosen, count = logit(row, np.int64(result.token)), np.int64(pick.top_count)
+    scale = float32(1) if pick.mode == RAW else pick.inverse_temperature
+    chosen, count = logit(row, int64(result.token)), int64(pick.top_count)
     normalizer, result.rank = _survey(row, top, scale, chosen, heap, count)
     result.logprob = _logprob(chosen, top, scale, normalizer)
 
@@ -151,7 +156,7 @@ def _report(job: Record, pick: Record, row: Candidates, top: float, result: Reco
         entry.logprob, entry.rank = _logprob(value, top, scale, normalizer), rank
 
     for place in range(pick.named_start, pick.named_start + pick.named_count):
-        value = logit(row, np.int64(int32s(job.named_ids)[place]))
+        value = logit(row, int64(int32s(job.named_ids)[place]))
         floats(job.named_logprobs)[place] = _logprob(value, top, scale, normalizer)
 
 
@@ -179,22 +184,22 @@ def select(job: Record, rows: Record, item: int, scratch: Pointer) -> None:
     integers = int64s(address_of(scratch))
     mask = 0 if pick.mask == NO_MASK else job.masks + pick.mask * 4 * ((job.size + 31) // 32)
     row = all_of(floats(job.logits) + pick.source * job.stride, job.size, mask)
-    _edit(job, pick, row.logits, np.bool_(False))
-    top = peak(row, np.int64(0), row.size)
+    _edit(job, pick, row.logits, boolean(False))
+    top = peak(row, int64(0), row.size)
     result.status, result.token = _status(top), pick.token
     if result.status != OK:
         return
     if pick.token == DRAW:
         if not pick.greedy or pick.mode == PROCESSED:
             row = keep_likeliest(row, pick, top, integers)
-        result.token = nth_equal(row, top, np.int64(1)) if pick.greedy else draw(row, pick, top)
+        result.token = nth_equal(row, top, int64(1)) if pick.greedy else draw(row, pick, top)
     if pick.mode == SILENT:
         return
     if pick.mode != PROCESSED:
-        _edit(job, pick, row.logits, np.bool_(True))
-        row = all_of(floats(job.logits) + pick.row * job.stride, job.size, np.int64(0))
+        _edit(job, pick, row.logits, boolean(True))
+        row = all_of(floats(job.logits) + pick.row * job.stride, job.size, int64(0))
         if mask or pick.edit_count or pick.source != pick.row:
-            top = peak(row, np.int64(0), row.size)
+            top = peak(row, int64(0), row.size)
             result.status = _status(top)
     if result.status == OK:
         _report(job, pick, row, top, result, integers)

@@ -6,8 +6,9 @@ a kernel's bits do not depend on the instruction set.
 
 import operator
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
+import numpy as np
 from llvmlite import ir
 from numba import njit, types
 from numba.core import cgutils
@@ -16,8 +17,16 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 LANES = 16
 
 # Names for Numba's types in kernel signatures, where Python's checker cannot follow.
-Vec = Pointer = Record = Any
+Vec: TypeAlias = Any
+Pointer: TypeAlias = Any
+Record: TypeAlias = Any
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Conversions. Numba compiles a routine anew for each type of argument, and for each literal.
+boolean: Callable[[Any], Any] = np.bool_
+int64: Callable[[Any], Any] = np.int64
+float32: Callable[[Any], Any] = np.float32
+float64: Callable[[Any], Any] = np.float64
 
 # Without a runtime there are no reference counts, and a division by zero raises nothing.
 OPTIONS = {"error_model": "numpy", "_nrt": False}

@@ -23,6 +23,7 @@ from logitline_worker.kernels.cpu.simd import (
     call_llvm,
     inline,
     instruction,
+    int64,
     int64s,
     routine,
 )
@@ -119,7 +120,7 @@ def lead(board_address: int, tasks: int, count: int) -> None:
     for line in range(count * (board[_THREADS] + 1)):
         int64s(board[_COUNTERS])[line * _LINE] = 0
     _atomic_add(board + _EPOCH, 1)
-    _work(board, np.int64(0))
+    _work(board, int64(0))
     _atomic_add(board + _EPOCH, 1)
     _wait_for(board + _HELPING, 0)
 

@@ -29,6 +29,7 @@ from logitline_worker.kernels.cpu.simd import (
     from_bits,
     inline,
     int32s,
+    int64,
     load,
     load_halves,
     prefetch,
@@ -101,12 +102,12 @@ def pack_panels(source: Any, data: Any, bases: Any, escaped: Any) -> None:
             outside = 0
             for lane in range(LANES):
                 for half in range(2):
-                    weight = np.int64(source[panel, half, lane, unit, 3])
+                    weight = int64(source[panel, half, lane, unit, 3])
                     last = (weight & 0x7FFF) - base
                     outside |= last
                     last = last & 0x7FF | weight >> 4 & 0x800
                     for vector in range(3):
-                        weight = np.int64(source[panel, half, lane, unit, vector])
+                        weight = int64(source[panel, half, lane, unit, vector])
                         code = (weight & 0x7FFF) - base
                         outside |= code
                         spare = last >> 4 * vector & 0xF
@@ -122,7 +123,7 @@ def panel_address(weights: Record, panel: int, start: int) -> int:
 
 @inline
 def first_escape(weights: Record, panel: int) -> Any:
-    return np.int64(int32s(weights.first_escapes)[panel] if weights.bits == PACKED else 0)
+    return int64(int32s(weights.first_escapes)[panel] if weights.bits == PACKED else 0)
 
 
 @inline
