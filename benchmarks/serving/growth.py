@@ -46,8 +46,8 @@ def measure(model, loads):
             server.call("/flush_cache", {})
             seconds = seconds_for(server, clients, prompt, output, temperature=0.7, logprobs=5)
             print(
-                f"{clients} x ({prompt} + {output}): {seconds:.1f} s, {clients * prompt / seconds:.0f} prompt and"
-                f" {clients * output / seconds:.1f} output tok/s,"
+                f"{clients} x ({prompt} + {output}): {seconds:.1f} s, "
+                f"{clients * prompt / seconds:.0f} prompt and {clients * output / seconds:.1f} output tok/s,"
                 f" {clients * operations(sizes, prompt, output) / seconds / 1e9:.0f} GFLOP/s,"
                 f" worker {worker_megabytes(server, 'VmRSS')} MB"
             )

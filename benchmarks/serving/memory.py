@@ -35,9 +35,7 @@ def selection():
             traced = tracemalloc.get_traced_memory()[1]
             tracemalloc.stop()
             grown = memory_bytes("self", "VmHWM") - resident
-            print(
-                f"top {top}, {mode}: {traced / 2**20:.2f} MiB allocated, resident peak +{grown / 2**20:.2f} MiB"
-            )
+            print(f"top {top}, {mode}: {traced / 2**20:.2f} MiB allocated, resident +{grown / 2**20:.2f} MiB")
 
 
 def scoring(model):

@@ -19,9 +19,9 @@ from tests.support.server import serve
 
 PASSAGE = (
     "The ferry leaves the north pier at seven and reaches the island shortly before nine. Passengers with "
-    "bicycles board first, through the lower gate. In winter the cafe on the upper deck stays closed, and the "
-    "afternoon crossing runs only when the wind is below forty knots. Tickets bought on board cost two pounds "
-    "more than those from the harbour office, which opens half an hour before each departure."
+    "bicycles board first, through the lower gate. In winter the cafe on the upper deck stays closed, and "
+    "the afternoon crossing runs only when the wind is below forty knots. Tickets bought on board cost two "
+    "pounds more than those from the harbour office, which opens half an hour before each departure."
 )
 TASKS = {
     "copying": {"prompt": f"Draft:\n{PASSAGE}\n\nFinal copy:\nThe ferry leaves", "temperature": 0},
