@@ -1,5 +1,7 @@
 """The two errors that reach a user."""
 
+REPLICA_FAILURE = "replica_failure"  # the code of a request that was lost with its replicas
+
 
 class RequestError(Exception):
     """One request cannot be served. `param` names the field at fault, and `status` is the HTTP status."""

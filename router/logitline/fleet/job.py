@@ -4,7 +4,7 @@ import time
 from typing import Protocol
 
 from logitline.config import FleetSettings
-from logitline.errors import RequestError
+from logitline.errors import REPLICA_FAILURE, RequestError
 from logitline.fleet.connection import Connection
 from logitline.fleet.declared import first_unmet
 from logitline.fleet.sequence import Sequence
@@ -170,10 +170,10 @@ class Job:
             text = (
                 f"Replicas failed {MAX_DEATHS} times while they served this request; the last time, {fault}."
             )
-            self.fail(RequestError(text, status=502, code="replica_failure"))
+            self.fail(RequestError(text, status=502, code=REPLICA_FAILURE))
         elif sequence.has_delivered and "exact" not in source.ready.features:
             text = "The reply was interrupted, and its replica is not exact, so it cannot be resumed."
-            self.fail(RequestError(text, status=502, code="replica_failure"))
+            self.fail(RequestError(text, status=502, code=REPLICA_FAILURE))
         else:
             self.pending.setdefault(self._prompt_of[sequence.begin.slot], []).append(sequence)
 

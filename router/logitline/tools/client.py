@@ -60,7 +60,13 @@ class Client:
             async with self._session.request(method, self.url + path, data=data) as response:
                 if response.status != 200:
                     text = (await response.read()).decode(errors="replace")
-                    raise RequestError(_complaint(text) or str(response.reason), status=response.status)
+                    error = _error_in(text)
+                    code = error.get("code") if isinstance(error, dict) else None
+                    raise RequestError(
+                        error_message(error) or str(response.reason),
+                        status=response.status,
+                        code=code if isinstance(code, str) else None,
+                    )
                 yield response
         except aiohttp.InvalidURL:
             raise StartupError(f"{self.url} is not a URL such as http://127.0.0.1:8000") from None
@@ -107,9 +113,9 @@ def error_message(error: Any) -> str:
     return "".join(character if character.isprintable() else " " for character in text).strip()
 
 
-def _complaint(text: str) -> str:
+def _error_in(text: str) -> Any:
     try:
         document = msgspec.json.decode(text)
     except msgspec.DecodeError:
         document = text
-    return error_message(document.get("error", document) if isinstance(document, dict) else document)
+    return document.get("error", document) if isinstance(document, dict) else document

@@ -10,7 +10,7 @@ from aiohttp import web
 from logitline.tools.score.rows import perplexity
 from logitline_protocol.fake import FINGERPRINT, FakeModel
 from tests.support.mock_server import mock_server
-from tests.support.server import LOGITLINE, fake_engines, to_toml, wait_for
+from tests.support.server import LOGITLINE, fake_engines, serve, to_toml, wait_for
 
 CHAT = [{"role": "user", "content": "Say hello."}, {"role": "assistant", "content": "Hello there"}]
 ROWS = [
@@ -252,6 +252,32 @@ def test_a_run_that_cannot_go_on_keeps_its_rows_and_resumes(job, tools_server, t
     job.url = tools_server.url
     job.run()
     assert job.target.read_bytes() == whole
+
+
+def test_a_row_that_kills_its_replica_is_a_bad_row_and_the_others_are_unchanged(job, tools_server, tmp_path):
+    lines = CLEAN.splitlines(keepends=True)
+    rows = b"".join([lines[0], b'{"text": "a deadly text"}\n', *lines[1:]])
+    undisturbed = job.fresh(rows).splitlines()
+    [poison] = tools_server.call("/tokenize", {"prompt": " deadly"})[1]["tokens"]
+    with serve({"replicas": [fake_engines("--ctx", 512, "--poison", poison)]}) as server:
+        job.url = server.url
+        first, _, *rest = job.fresh(rows, "--retry-seconds", 1).splitlines()
+    assert job.code == 1 and "in.jsonl:2: replicas died" in job.err
+    assert [first, *rest] == [undisturbed[0], *undisturbed[2:]]
+
+
+@pytest.mark.parametrize("recovers", [True, False])
+def test_deaths_that_are_not_a_rows_doing_make_no_bad_row(job, tools_server, recovers):
+    whole, tried = job.fresh(), []
+
+    def meddle(body, reply):
+        tried.append(body["input_ids"])
+        if len(tried) > 1 and not (recovers and tried.count(body["input_ids"]) > 1):
+            return web.json_response({"error": {"message": "died", "code": "replica_failure"}}, status=502)
+
+    with relay(tools_server, meddle) as job.url:
+        assert job.fresh(CLEAN, "--retry-seconds", 0.1) == (whole if recovers else b"")
+    assert job.code == (1 if recovers else 2)
 
 
 def test_an_embedded_engine_writes_the_same_bytes(job, tmp_path):

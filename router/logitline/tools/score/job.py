@@ -56,7 +56,7 @@ def _text_lines(file: TextIO) -> Iterator[str]:
 async def _score_in_order(
     rows: Iterator[Row], scorer: Scorer, output: Output, tally: Tally, concurrency: int
 ) -> None:
-    window: deque[tuple[Row, asyncio.Task[Scored | Failed]]] = deque()
+    window: deque[tuple[Row, asyncio.Task[Scored | Failed | None]]] = deque()
     try:
         while True:
             for row in islice(rows, concurrency - len(window)):
@@ -64,7 +64,10 @@ async def _score_in_order(
             if not window:
                 return
             row, task = window.popleft()
-            result = await task
+            if (result := await task) is None:
+                if window:
+                    await asyncio.wait([other for _, other in window])
+                result = await scorer.score_alone(row)
             output.append(row.output(result))
             if isinstance(result, Failed):
                 tally.count(row, result.error)

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Callable
 
-from logitline.errors import RequestError, StartupError
+from logitline.errors import REPLICA_FAILURE, RequestError, StartupError
 from logitline.tools.client import UNREACHABLE, describe
 from logitline.tools.score.backends import Backend, Meta
 from logitline.tools.score.output import Options
@@ -30,16 +30,10 @@ class Scorer:
 
     async def start(self) -> None:
         """Learn the fingerprint. Options that the model cannot serve fail here, and not on every row."""
-        deadline = time.monotonic() + self._patience
-        while True:
-            try:
-                self.fingerprint = (await self._generate([0, 0], 1)).system_fingerprint
-                return
-            except RequestError as error:
-                if error.code == UNREACHABLE or not await self._wait(error, deadline):
-                    raise StartupError(f"cannot score: {describe(error)}") from None
+        self.fingerprint = await self._probe()
 
-    async def score(self, row: Row) -> Scored | Failed:
+    async def score(self, row: Row) -> Scored | Failed | None:
+        """None if replicas died under it, which may be another row's doing: see `score_alone`."""
         deadline = None
         while True:
             try:
@@ -49,11 +43,30 @@ class Scorer:
             except RequestError as error:
                 if error.status in _ROW_AT_FAULT:
                     return Failed(error.message)
+                if error.code == REPLICA_FAILURE:
+                    return None
                 deadline = deadline or time.monotonic() + self._patience
                 if not await self._wait(error, deadline):
                     raise StartupError(
                         f"stopped at line {row.number}: {describe(error)}. Run the same command to resume."
                     ) from None
+
+    async def score_alone(self, row: Row) -> Scored | Failed:
+        """Call it when no other row is open."""
+        if (result := await self.score(row)) is not None:
+            return result
+        await self._probe()  # a fleet that fails on everything stops the run
+        return Failed("replicas died each time that they were given this row")
+
+    async def _probe(self) -> str:
+        """Score two tokens, and give the fingerprint."""
+        deadline = time.monotonic() + self._patience
+        while True:
+            try:
+                return (await self._generate([0, 0], 1)).system_fingerprint
+            except RequestError as error:
+                if error.code == UNREACHABLE or not await self._wait(error, deadline):
+                    raise StartupError(f"cannot score: {describe(error)}") from None
 
     async def _wait(self, error: RequestError, deadline: float) -> bool:
         """Whether to try again."""
