@@ -101,15 +101,13 @@ class GenerateBody(Strict, kw_only=True):
     def split(self) -> list["GenerateBody"]:
         """One body for each prompt, with that prompt's options."""
         options = self.per_prompt_options()
-        asked = options.get("return_logprob", [self.return_logprob])
-        for name in ("top_logprobs_num", "token_ids_logprob"):
-            if any(options.get(name, [getattr(self, name)])) and not any(asked):
-                raise RequestError("This needs `return_logprob`.", param=name)
         source = "text" if self.input_ids is None else "input_ids"
-        return [
+        singles = [
             replace(self, **{source: prompt}, **_options_of(index, options))
             for index, prompt in enumerate(self.prompts())
         ]
+        _refuse_unused(singles)
+        return [_without_unused(single) for single in singles]
 
     def _prompts(self) -> Prompts:
         if (self.text is None) == (self.input_ids is None):
@@ -132,13 +130,29 @@ def read_rows(service: Service, body: GenerateBody) -> list[Row]:
 
 def _options_of(index: int, options: dict[str, list[Any]]) -> dict[str, Any]:
     absent = GenerateBody()
-    chosen = {
+    return {
         name: getattr(absent, name) if values[index] is None else values[index]
         for name, values in options.items()
     }
-    if chosen.get("return_logprob") is False:
-        chosen |= {"top_logprobs_num": 0, "token_ids_logprob": []}
-    return chosen
+
+
+def _refuse_unused(singles: list[Any]) -> None:
+    """An option may be meant for only some prompts of a batch, but not for none."""
+    for name, needed, values in (
+        ("top_logprobs_num", "return_logprob", (single.top_logprobs_num for single in singles)),
+        ("token_ids_logprob", "return_logprob", (single.token_ids_logprob for single in singles)),
+        ("custom_params", "custom_logit_processor", (each.sampling_params.custom_params for each in singles)),
+    ):
+        if any(values) and not any(getattr(single, needed) for single in singles):
+            raise RequestError(f"This needs `{needed}`.", param=name)
+
+
+def _without_unused(single: Any) -> GenerateBody:
+    if not single.return_logprob:
+        single.top_logprobs_num, single.token_ids_logprob = 0, []
+    if single.sampling_params.custom_params and not single.custom_logit_processor:
+        single.sampling_params = replace(single.sampling_params, custom_params=None)
+    return cast(GenerateBody, single)
 
 
 def _row(service: Service, body: Any) -> Row:

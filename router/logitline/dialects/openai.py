@@ -126,6 +126,8 @@ class OpenAICall(Call):
             raise RequestError("Only 1 or the value of `n` is supported.", param="best_of")
         if body.length_penalty != 1 and not body.use_beam_search:
             raise RequestError("This needs `use_beam_search`.", param="length_penalty")
+        if body.custom_params and not body.custom_logit_processor:
+            raise RequestError("This needs `custom_logit_processor`.", param="custom_params")
         if body.prompt_logprobs_format != "entries" and body.prompt_logprobs is None:
             raise RequestError("This needs `prompt_logprobs`.", param="prompt_logprobs_format")
         self.stream = body.stream

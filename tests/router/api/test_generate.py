@@ -148,3 +148,9 @@ def test_without_registered_processors_the_feature_is_off(slow_api):
 )
 def test_what_cannot_be_served_is_named(api, body, field):
     api.refuses(GENERATE, body, field)
+
+
+def test_custom_params_that_no_processor_would_read_are_refused(api):
+    sampling = {"custom_params": {"thinking_budget": 1}}
+    api.refuses(GENERATE, {"text": "a", "sampling_params": sampling}, "custom_params")
+    api.refuses("/v1/completions", {"prompt": "a"} | sampling, "custom_params")

@@ -110,6 +110,19 @@ def test_a_bad_argument_is_named(engine, options, message):
         engine.generate("a", **options)
 
 
+def test_options_of_a_whole_batch_may_be_meant_for_only_some_of_its_prompts():
+    with start("--processors", "p") as engine:
+        plain, special = engine.generate(
+            ["a", "a"],
+            SEEDED | {"custom_params": {"x": 1}},
+            custom_logit_processor=[None, "p"],
+            return_logprob=[False, True],
+            top_logprobs_num=2,
+        )
+        assert plain["output_ids"] == engine.generate("a", SEEDED)["output_ids"] != special["output_ids"]
+        assert len(special["meta_info"]["output_top_logprobs"][0]) == 2
+
+
 def test_scores_decisions_and_ids_need_no_server(engine):
     assert engine.tokenize("The capital of") == PROMPT
     assert engine.score("The", [" capital"], [282]) == [
