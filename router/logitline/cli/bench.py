@@ -35,9 +35,9 @@ def bench(
     json: Json = False,
 ) -> None:
     """Measure a server's throughput and latency. Exits with 1 if a request fails."""
+    from logitline.progress import counting
     from logitline.tools.bench import Report, Workload, run, show
     from logitline.tools.client import connect, failures_are_fatal
-    from logitline.tools.progress import counting
 
     if shared_prefix > prompt_tokens:
         raise StartupError("--shared-prefix cannot be more than --prompt-tokens")

@@ -23,8 +23,8 @@ def verify(
     json: Json = False,
 ) -> None:
     """Check whether a server's tokens and logprobs drift. Exits with 1 if they do."""
+    from logitline.progress import counting
     from logitline.tools.client import connect, failures_are_fatal
-    from logitline.tools.progress import counting
     from logitline.tools.verify import Report, Settings, Verifier, show
 
     async def check() -> Report:

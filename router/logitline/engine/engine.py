@@ -4,14 +4,10 @@ import asyncio
 import os
 import tempfile
 import weakref
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import ExitStack, aclosing, contextmanager
-from functools import partial
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack, aclosing, nullcontext
 from pathlib import Path
 from typing import Any, Self
-
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 
 from logitline.config import Config
 from logitline.dialects.call import Call, new_weight_version
@@ -23,6 +19,7 @@ from logitline.dialects.tokenize import TokenizeBody, tokenize
 from logitline.engine import calls
 from logitline.engine.runtime import Runtime
 from logitline.engine.settings import Processors, engine_config, processor_specs
+from logitline.progress import counting
 
 
 class Engine:
@@ -117,7 +114,10 @@ class Engine:
         return body
 
     async def _generate(self, body: GenerateBody, batch: list[GenerateCall]) -> Any:
-        with self._progress_bar(len(batch)) as advance:
+        shown = self._progress and len(batch) > 1
+        with (
+            counting("Generating", len(batch), stays=True) if shown else nullcontext(lambda: None) as advance
+        ):
             results = await calls.complete_all(self._service, batch, advance)
         return results if body.is_batch() or batch[0].listed else results[0]
 
@@ -134,18 +134,3 @@ class Engine:
     def _complete(self, dialect: type[Call], fields: dict[str, Any]) -> Any:
         call = dialect.read(self._service, calls.read_body(self._service, dialect.schema, fields))
         return self._runtime.run(calls.complete(self._service, call))
-
-    @contextmanager
-    def _progress_bar(self, total: int) -> Iterator[Callable[[], None]]:
-        if total == 1 or not self._progress:
-            yield lambda: None
-            return
-        columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-        with Progress(
-            *columns,
-            console=Console(stderr=True),
-            redirect_stdout=False,
-            redirect_stderr=False,
-            refresh_per_second=2,
-        ) as bar:
-            yield partial(bar.advance, bar.add_task("Generating", total=total))
