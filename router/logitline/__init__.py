@@ -19,7 +19,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    # Engine takes seconds to import, and `logitline --help` must not wait for it.
+    # Engine is slow to import, and `logitline --help` must not wait for it.
     if name not in _HOMES:
         raise AttributeError(f"module 'logitline' has no attribute {name!r}")
     return getattr(import_module(f"logitline.{_HOMES[name]}"), name)

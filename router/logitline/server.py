@@ -26,6 +26,7 @@ _log = logging.getLogger("logitline")
 
 _BACKLOG = 2048
 _OPEN_FILES = 65_536
+_LAST_WORDS_SECONDS = 2.0
 
 
 def run(read: Callable[[], Config], path: Path | None) -> None:
@@ -62,11 +63,20 @@ class _Server:
         try:
             await self._until_signal(asyncio.create_task(self._serve()))
             if self._runner is not None:
-                if open_requests := self._fleet.status().open_requests:
-                    _log.info("Finishing %d open requests. Another Ctrl-C stops at once.", open_requests)
-                await self._until_signal(asyncio.create_task(self._runner.cleanup()))
+                await self._until_signal(asyncio.create_task(self._drain(self._runner)))
         finally:
             await self._fleet.close()
+
+    async def _drain(self, runner: web.AppRunner) -> None:
+        """aiohttp's own limit would run out twice, and then hang up on clients without a word."""
+        if open_requests := self._fleet.status().open_requests:
+            _log.info("Finishing %d open requests. Another Ctrl-C stops at once.", open_requests)
+        async with asyncio.TaskGroup() as tasks:
+            cleanup = tasks.create_task(runner.cleanup())
+            await asyncio.wait([cleanup], timeout=self._fleet.config.fleet.drain_seconds)
+            self._fleet.refuse_all()
+            await asyncio.wait([cleanup], timeout=_LAST_WORDS_SECONDS)
+            cleanup.cancel()
 
     async def _until_signal(self, work: asyncio.Task[None]) -> None:
         signalled = asyncio.create_task(self._signalled.wait())
@@ -86,11 +96,8 @@ class _Server:
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._follow_edits())
-                for step in [
-                    tasks.create_task(self._open_port()),
-                    tasks.create_task(self._fleet.wait_ready()),
-                ]:
-                    await step
+                await self._open_port()
+                await self._fleet.wait_ready()
                 gc.freeze()  # or every full collection would walk through all that the imports have made
                 if config.api_key is None and not ipaddress.ip_address(host).is_loopback:
                     _log.warning("There is no API key, so anyone who can reach the port can use the server.")
@@ -101,7 +108,7 @@ class _Server:
 
     async def _open_port(self) -> None:
         """Load the tokenizer while the workers load the weights. /health then answers 503 until they have."""
-        made: Future[web.AppRunner] = Future()
+        made: Future[tuple[web.AppRunner, int | None]] = Future()
         made.set_running_or_notify_cancel()
 
         def make() -> None:
@@ -109,15 +116,17 @@ class _Server:
                 from logitline.api import create_runner
                 from logitline.core import Service
 
-                config = self._fleet.config
-                service = Service(config, self._fleet)
-                made.set_result(create_runner(service, shutdown_timeout=config.fleet.drain_seconds))
+                service = Service(self._fleet)
+                made.set_result(
+                    (create_runner(service, shutdown_timeout=None), service.tokenizer.model_vocab)
+                )
             except Exception as error:
                 made.set_exception(error)
 
         # Not the loop's executor, which Ctrl-C would have to wait for in the middle of a download.
         threading.Thread(target=make, name="tokenizer", daemon=True).start()
-        runner = await asyncio.wrap_future(made)
+        runner, vocab = await asyncio.wrap_future(made)
+        await self._fleet.expect_vocab(vocab)
         await runner.setup()
         self._runner = runner
         await web.SockSite(runner, self._listener, backlog=_BACKLOG).start()

@@ -102,6 +102,11 @@ def test_a_restarted_worker_serves_the_updated_weights_and_a_bad_checkpoint_chan
     assert choices(server, body) == new
     assert server.call("/model_info")[1]["weight_version"] == "v1"
 
+    write_tiny_model(folder / "next")  # the first weights again, over those that are being served
+    assert choices(server, body) == new
+    assert server.call("/update_weights_from_disk", update | {"weight_version": "v2"})[0] == 200
+    assert choices(server, body) == old
+
 
 def test_workers_die_with_a_router_that_is_killed(server):
     workers = wait_for(lambda: len(children := children_of(server.process.pid)) == 2 and children)

@@ -128,6 +128,26 @@ def test_a_signal_finishes_open_requests_a_second_does_not_wait_and_no_process_s
         assert "Traceback" not in server.log
 
 
+def test_requests_that_outlast_the_drain_are_told_why_they_end():
+    config = {"fleet": {"drain_seconds": 0.2}, "replicas": [ENGINE]}
+    with serve(config) as server, ThreadPoolExecutor() as pool:
+        plain = pool.submit(server.call, "/v1/completions", ENDLESS)
+        with post(server, ENDLESS | {"stream": True}) as streamed:
+            streamed.recv(1)
+            wait_for(lambda: load(server)[0] == 2)
+            server.process.terminate()
+            assert b'"code":"shutdown"' in streamed.makefile("rb").read()
+        status, reply = plain.result()
+        assert (status, reply["error"]["code"]) == (503, "shutdown")
+        assert server.process.wait(20) == 0 and "Traceback" not in server.log
+
+
+def test_an_engine_of_another_model_is_one_error_line():
+    with serve({"replicas": [fake_engines("--model", "gpt2", "--vocab", 50_257)]}, wait=False) as server:
+        server.wait_for_log("error: replica command-0 cannot start: it serves gpt2|(Ready at)")
+        assert "Ready at" not in server.log and server.process.wait(20) == 2
+
+
 def test_health_is_503_while_starting_and_ctrl_c_then_leaves_no_process():
     with serve({"replicas": [fake_engines("--start-delay", 600)]}, wait=False) as server:
         assert server.call("/health")[0] == 503

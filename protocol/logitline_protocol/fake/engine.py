@@ -84,7 +84,7 @@ class FakeEngine:
     def load(self, model: str, weight_version: str) -> None:
         if not os.path.exists(model):
             raise LoadError(f"{model} does not exist")
-        fingerprint = loaded_fingerprint(model)
+        fingerprint = loaded_fingerprint(model, os.path.getsize(model) if os.path.isfile(model) else 0)
         self.ready = replace(self.ready, fingerprint=fingerprint, model=model, weight_version=weight_version)
         self._model = FakeModel(fingerprint, self.ready.vocab)
         self.flush()

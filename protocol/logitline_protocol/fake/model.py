@@ -33,9 +33,9 @@ def digest(*values: object) -> int:
     return int.from_bytes(hashlib.blake2b(ascii(values).encode(), digest_size=8).digest())
 
 
-def loaded_fingerprint(model: str) -> str:
-    """The fake engine's fingerprint after a LOAD of this path."""
-    return f"{digest(model):016x}"
+def loaded_fingerprint(model: str, size: int = 0) -> str:
+    """The fake engine's fingerprint after a LOAD of this folder, or of this file while it has that size."""
+    return f"{digest(model, size):016x}"
 
 
 def _sampler_key(params: Params, prompt_length: int) -> int:

@@ -86,6 +86,7 @@ class FleetSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     max_queued_requests: Count = 4096
     max_queued_tokens: Count = 8_388_608
     max_unread_lines: Positive = 16_384
+    start_seconds: Seconds = 1800.0
     lease_seconds: Seconds = 10.0
     stall_seconds: Seconds = 120.0
     replica_wait_seconds: Seconds = 60.0

@@ -18,9 +18,9 @@ _ALWAYS_TOKENIZED = 1_000_000
 class Service:
     """`start` and `abort` belong to the fleet's event loop. The rest only reads, from any thread."""
 
-    def __init__(self, config: Config, fleet: Fleet) -> None:
+    def __init__(self, fleet: Fleet) -> None:
         self.fleet = fleet
-        self.tokenizer = load_tokenizer(config.model)
+        self.tokenizer = load_tokenizer(fleet.config.model)
         self._running: set[Generation] = set()
 
     @property

@@ -5,34 +5,36 @@ import itertools
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError, RepositoryNotFoundError
-from transformers import PreTrainedTokenizerFast
-from transformers.utils.hub import cached_file
 
 from logitline.core.vocabulary import Vocabulary
 from logitline.errors import RequestError, StartupError
 
-# Through these a request could replace the template with code of its own, or change what comes back.
-_RESERVED_TEMPLATE_NAMES = frozenset(
-    {*inspect.signature(PreTrainedTokenizerFast.apply_chat_template).parameters, "conversations", "messages"}
-) - {"documents"}
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
 
 
 class Tokenizer:
     """Safe to call from several threads."""
 
-    def __init__(self, pretrained: PreTrainedTokenizerFast, end_ids: tuple[int, ...]) -> None:
+    def __init__(
+        self, pretrained: "PreTrainedTokenizerFast", end_ids: tuple[int, ...], model_vocab: int | None
+    ) -> None:
         self._pretrained = pretrained
         self._backend = pretrained.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
         self.end_ids = end_ids
+        self.model_vocab = model_vocab  # a model may have more ids than its tokenizer has tokens
         self.vocabulary = Vocabulary(self._backend)
         self.has_chat_template = bool(pretrained.chat_template)
         self._knows_developer = "developer" in str(pretrained.chat_template)
+        # Through these a request could replace the template with code of its own, or change what comes back.
+        parameters = inspect.signature(pretrained.apply_chat_template).parameters
+        self._reserved = {*parameters, "self", "conversations", "messages"} - {"documents"}
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # Only the batch calls let go of the interpreter lock.
@@ -61,7 +63,7 @@ class Tokenizer:
         if not self.has_chat_template:
             raise RequestError("This model has no chat template: use /v1/completions.", param="messages")
         variables = variables or {}
-        if reserved := _RESERVED_TEMPLATE_NAMES.intersection(variables):
+        if reserved := self._reserved.intersection(variables):
             raise RequestError(
                 f"`chat_template_kwargs` cannot set `{min(reserved)}`.", param="chat_template_kwargs"
             )
@@ -84,6 +86,10 @@ class Tokenizer:
 
 def load_tokenizer(model: str) -> Tokenizer:
     """Load from a folder or a hub name, or raise StartupError."""
+    # This takes seconds, in which the workers can already start.
+    from transformers import PreTrainedTokenizerFast
+    from transformers.utils.hub import cached_file
+
     # The cores belong to the workers.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     try:
@@ -94,7 +100,8 @@ def load_tokenizer(model: str) -> Tokenizer:
         )
         generation_config = json.loads(Path(generation_path).read_bytes()) if generation_path else {}
         declared = [config.get("eos_token_id") for config in (generation_config, model_config)]
-        return Tokenizer(pretrained, _distinct_ids([*declared, pretrained.eos_token_id]))
+        end_ids = _distinct_ids([*declared, pretrained.eos_token_id])
+        return Tokenizer(pretrained, end_ids, model_config.get("vocab_size"))
     except (RepositoryNotFoundError, RemoteEntryNotFoundError):
         raise StartupError(
             f"{model} is neither a folder nor a model on the hub that you have access to"

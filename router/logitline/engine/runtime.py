@@ -23,7 +23,8 @@ class Runtime:
         self._fleet = Fleet(config)
         try:
             self.run(self._fleet.start())
-            self.service = Service(config, self._fleet)
+            self.service = Service(self._fleet)
+            self.run(self._fleet.expect_vocab(self.service.tokenizer.model_vocab))
             self.run(self._fleet.wait_ready())
         except BaseException:
             self.close()

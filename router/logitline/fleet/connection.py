@@ -3,12 +3,14 @@
 import asyncio
 import itertools
 import time
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Protocol
 
 from logitline.config import ReplicaGroup
 from logitline.fleet.declared import narrowed
 from logitline.fleet.liveness import Liveness
+from logitline.fleet.plan import Spec
 from logitline.fleet.routing import PrefixMemory
 from logitline.fleet.sequence import Sequence
 from logitline_protocol.codec import ProtocolError
@@ -60,8 +62,10 @@ class Slot:
 
 
 class Connection:
-    def __init__(self, name: str, link: Link, ready: Ready, group: ReplicaGroup, watcher: Watcher) -> None:
-        self.name = name
+    def __init__(self, spec: Spec, link: Link, ready: Ready, group: ReplicaGroup, watcher: Watcher) -> None:
+        self.name = spec.name
+        # Replicas of one kind give the same weights the same fingerprint.
+        self.kind: Hashable = spec.address, group.command, spec.gpu, group.dtype
         self.slots: dict[int, Slot] = {}
         self.work = 0
         self.served = 0

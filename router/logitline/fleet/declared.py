@@ -64,6 +64,14 @@ def first_unmet(ready: Ready, begins: Iterable[Begin]) -> Unmet | None:
     return None
 
 
+def other_model(ready: Ready, vocab: int | None) -> str | None:
+    """Why the router's tokenizer would give this replica's ids the wrong text, as far as READY can tell."""
+    # A path may differ from machine to machine, and an engine that names no model may have none.
+    if ready.model and vocab is not None and ready.vocab != vocab:
+        return f"it serves {ready.model}, with {ready.vocab} token ids, and the router's model has {vocab}"
+    return None
+
+
 def refusal(problems: Iterable[Unmet]) -> RequestError:
     """The 400 for a request that each kind of replica has its own reason not to serve."""
     distinct = {problem.text: problem.key for problem in problems}

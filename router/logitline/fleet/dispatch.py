@@ -71,7 +71,7 @@ class Dispatcher:
     def expire(self, seconds: float, weight_version: str) -> None:
         """Let time pass for the jobs that no connected replica can serve."""
         for job in list(self.queue):
-            if self._is_held(job) or any(self._suits(job, connection) for connection in self.connections):
+            if self._is_held(job) or self._suitable(job, next(iter(job.pending.values()), [])):
                 job.stranded = 0.0
                 continue
             job.stranded += seconds
@@ -123,11 +123,16 @@ class Dispatcher:
             job.start(chosen, sequence, prefill + routing.decode_work(sequence.begin))
             prefill = 0
 
-    def _candidates(self, job: Job, sequences: list[Sequence]) -> list[Connection]:
+    def _suitable(self, job: Job, sequences: list[Sequence]) -> list[Connection]:
+        """The replicas that could serve these sequences of the job, given room."""
         suitable = [connection for connection in self.connections if self._suits(job, connection)]
+        if any(sequence.has_delivered and not sequence.ended for sequence in sequences):
+            return [connection for connection in suitable if "exact" in connection.ready.features]
+        return suitable
+
+    def _candidates(self, job: Job, sequences: list[Sequence]) -> list[Connection]:
+        suitable = self._suitable(job, sequences)
         if job.bound_to is not None:
-            if any(sequence.has_delivered for sequence in sequences):
-                suitable = [connection for connection in suitable if "exact" in connection.ready.features]
             suitable = [connection for connection in suitable if connection.serving] or suitable
         if job.avoid is not None:
             suitable = [connection for connection in suitable if connection is not job.avoid] or suitable

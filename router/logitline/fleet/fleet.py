@@ -29,6 +29,7 @@ class Fleet:
         self.config = config
         self.config_problem: str | None = None  # set by whoever watches the config file
         self.declared: Ready | None = None  # the widest of what replicas declare, kept while they are down
+        self.vocab: int | None = None  # of the model whose tokenizer the router has
         self.metrics = Metrics(self.status)
         self._dispatcher = Dispatcher(config.fleet, self.metrics)
         self._updater = Updater(self._dispatcher)
@@ -42,6 +43,12 @@ class Fleet:
         """Start the replicas, without waiting for them."""
         self._roster.follow_plan()
         self._tasks |= {asyncio.create_task(self._keep_time()), asyncio.create_task(self._follow_dns())}
+
+    async def expect_vocab(self, vocab: int | None) -> None:
+        """Refuse replicas of another model from now on. They start before the router has read its own."""
+        self.vocab = vocab
+        for replica in self._roster:
+            replica.check_model()
 
     async def wait_ready(self) -> None:
         """Wait for all of the router's own processes, and for some replica at all."""
@@ -62,11 +69,15 @@ class Fleet:
         self._roster.follow_plan()
         self._replicas_changed()
 
-    async def close(self) -> None:
-        """Fail what is still open, and end every process."""
+    def refuse_all(self) -> None:
+        """Fail what is still open, and all that comes later."""
         self._closed = True
         for job in list(self._dispatcher.jobs):
             job.fail(RequestError("The server is shutting down.", status=503, code="shutdown", retry_after=1))
+
+    async def close(self) -> None:
+        """Refuse all requests, and end every process."""
+        self.refuse_all()
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)

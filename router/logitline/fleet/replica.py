@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeVar
 
 from logitline.config import Config, ReplicaGroup
 from logitline.fleet.connection import Connection, Watcher
-from logitline.fleet.declared import narrowed
+from logitline.fleet.declared import narrowed, other_model
 from logitline.fleet.handshake import Lost, greet
 from logitline.fleet.plan import Spec
 from logitline.fleet.process import Child
@@ -33,6 +33,7 @@ Result = TypeVar("Result")
 
 class Supervisor(Watcher, Protocol):
     config: Config
+    vocab: int | None
 
     def joined(self, connection: Connection) -> None: ...
 
@@ -101,8 +102,14 @@ class Replica:
             lease=settings.lease_seconds,
             stall=settings.stall_seconds,
         )
-        if verdict is not None and self._verdict is not None and not self._verdict.done():
-            self._verdict.set_result(verdict)
+        if verdict is not None:
+            self._give_up(verdict)
+
+    def check_model(self) -> None:
+        """For one that connected before the router knew its vocabulary."""
+        if self.connection and (problem := other_model(self.connection.ready, self._supervisor.vocab)):
+            self.connection.leaving, self.last_ready = True, None
+            self._give_up(problem)
 
     def status(self) -> ReplicaStatus:
         status = ReplicaStatus(
@@ -122,6 +129,10 @@ class Replica:
             status.pages_used, status.pages_total = load.pages_used, load.pages_total
         return status
 
+    def _give_up(self, reason: str) -> None:
+        if self._verdict is not None and not self._verdict.done():
+            self._verdict.set_result(reason)
+
     def _state(self) -> ReplicaState:
         connection = self.connection
         if self._deadline is not None or (connection and connection.leaving):
@@ -138,9 +149,7 @@ class Replica:
             served, started = self._served, time.monotonic()
             try:
                 async with self._open() as link:
-                    # A process of our own may be downloading for an hour, and we would see it exit.
-                    patience = None if self._child else self._supervisor.config.fleet.lease_seconds
-                    await self._serve(link, await self._watch(greet(link, patience)))
+                    await self._serve(link, await self._watch(self._greet(link)))
             except Lost as lost:
                 problem = str(lost)
             except Exception as error:  # such as a full disk; this replica must not be forgotten over it
@@ -154,6 +163,14 @@ class Replica:
             self.problem = problem
             await asyncio.sleep(delay)
             delay = min(2 * delay, _LONGEST_REDIAL if self.spec.address else _LONGEST_DELAY)
+
+    async def _greet(self, link: Link) -> Ready:
+        settings = self._supervisor.config.fleet
+        if self._child is None:
+            return await greet(link, settings.lease_seconds)
+        # A process of our own may be downloading, and we would see it exit.
+        patience = settings.start_seconds
+        return await greet(link, patience, f"it sent no READY within {patience:g} s (start_seconds)")
 
     @contextlib.asynccontextmanager
     async def _open(self) -> AsyncIterator[Link]:
@@ -190,9 +207,11 @@ class Replica:
         return child
 
     async def _serve(self, link: Link, ready: Ready) -> None:
+        if problem := other_model(ready, self._supervisor.vocab):
+            raise Lost(problem)
         if self._child is not None:
             self._child.starting = False
-        connection = self.connection = Connection(self.spec.name, link, ready, self.group, self._supervisor)
+        connection = self.connection = Connection(self.spec, link, ready, self.group, self._supervisor)
         self.last_ready = ready
         _log.info("%s is ready: %s, fingerprint %s", self.spec.name, ready.model, ready.fingerprint)
         fault = None

@@ -31,8 +31,8 @@ def folder(tmp_path):
 def test_the_router_loads_neither_torch_nor_numba():
     script = f"""
 import sys, logitline
-assert "transformers" not in sys.modules
 import logitline.api, logitline.engine, logitline.processors
+assert "transformers" not in sys.modules  # workers can start before that slow import
 from logitline.core.tokenizer import load_tokenizer
 load_tokenizer({DEFAULT_MODEL!r}).render_chat([{{"role": "user", "content": "a"}}])
 assert not {{"torch", "numba"}} & set(sys.modules)

@@ -4,10 +4,12 @@ import signal
 
 import pytest
 
-from logitline.errors import RequestError
+from logitline.errors import RequestError, StartupError
+from logitline_protocol.fake.model import VOCAB
 from logitline_protocol.lines import Token
 from tests.support.fleets import (
     answer,
+    config_of,
     in_flight,
     metric,
     oracle,
@@ -162,3 +164,40 @@ async def test_restarts_back_off(tmp_path, monkeypatch):
         assert fleet.status().replicas[0].problem == "it exited with code 1"
         broken.unlink()
         await until(lambda: fleet.healthy)
+
+
+async def test_a_reply_that_only_an_inexact_replica_could_resume_does_not_wait_for_ever():
+    with remote_engine("--step-delay", 0.01) as exact, remote_engine("--features", "prompt") as inexact:
+        groups = {"address": exact.address}, {"address": inexact.address}
+        async with running_fleet(groups[0]) as fleet:
+            ticket = fleet.submit(request(4000))
+            await anext(ticket)
+            await fleet.reconfigure(config_of(*groups, replica_wait_seconds=0.3))
+            await until(lambda: len(serving(fleet)) == 2)
+            exact.kill()
+            await until(lambda: not fleet.status().open_requests, 10)
+            with pytest.raises(RequestError) as waited:
+                await read(ticket)
+            assert waited.value.status == 503
+
+
+async def test_an_engine_that_never_sends_ready_is_given_up():
+    with pytest.raises(StartupError, match=r"command-0 cannot start: .* no READY within 0.2 s"):
+        async with running_fleet({"command": ["sleep", "600"]}, start_seconds=0.2):
+            pass
+
+
+async def test_a_replica_with_another_vocabulary_is_dropped_and_not_let_back():
+    with (
+        remote_engine("--model", "/mirror/ours") as ours,
+        remote_engine("--model", "gpt2", "--vocab", 50_257) as other,
+    ):
+        async with running_fleet({"address": ours.address}, {"address": other.address}) as fleet:
+            await until(lambda: len(serving(fleet)) == 2)
+            await fleet.expect_vocab(VOCAB)
+            for _ in range(20):  # long enough for it to be dialled again
+                assert [replica.name for replica in serving(fleet)] == [ours.address]
+                await asyncio.sleep(0.02)
+            await until(lambda: fleet.status().replicas[1].problem)
+            assert "gpt2, with 50257 token ids" in fleet.status().replicas[1].problem
+            assert fleet.declared.vocab == VOCAB

@@ -1,6 +1,7 @@
 import asyncio
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -138,3 +139,47 @@ async def test_routers_on_the_same_workers_follow_each_others_updates(checkpoint
             async with running_fleet(*groups, fake_engines()) as newcomer:
                 await until(lambda: versions(newcomer) == ["v3"] * 3)
                 assert newcomer.weight_version == first.weight_version == second.weight_version == "v3"
+
+
+async def test_a_checkpoint_can_be_overwritten_in_place_with_or_without_a_new_version(tmp_path):
+    path = tmp_path / "weights"
+    with remote_engine() as shared:
+        group = {"address": shared.address}
+        async with running_fleet(group, PACED) as fleet, running_fleet(group) as follower:
+            await until(lambda: len(serving(fleet)) == 3)
+            for size, version in enumerate(["v1", "v2", "v2"], 1):
+                path.write_bytes(bytes(size))
+                await fleet.update_weights(str(path), version, False)
+                fingerprint = loaded_fingerprint(str(path), size)
+                assert versions(fleet) == [version] * 3
+                await until(lambda f=fingerprint: [each.fingerprint for each in serving(follower)] == [f])
+                for router in fleet, follower:
+                    assert await answer(router, request()) == oracle(request(), fingerprint)
+
+
+async def test_a_replica_that_reads_the_next_weights_too_early_does_not_serve_them(tmp_path):
+    path = tmp_path / "weights"
+    path.write_bytes(bytes(1))
+    async with running_fleet(PACED) as fleet:
+        await fleet.update_weights(str(path), "v1", False)
+        path.write_bytes(bytes(2))
+        os.kill(serving(fleet)[0].pid, signal.SIGKILL)
+        early = loaded_fingerprint(str(path), 2)
+        await until(lambda: fleet.status().replicas[0].fingerprint == early)
+        assert [each.fingerprint for each in serving(fleet)] == [loaded_fingerprint(str(path), 1)]
+        await fleet.update_weights(str(path), "v2", False)
+        assert [each.fingerprint for each in serving(fleet)] == [early] * 2
+
+
+async def test_going_back_to_an_overwritten_checkpoint_does_not_serve_the_refused_one(checkpoints):
+    groups = [{"command": ["env", "-C", folder, *PACED["command"]]} for folder in checkpoints]
+    here, there = (Path(folder, "weights") for folder in checkpoints)
+    for path in here, there:
+        path.write_bytes(bytes(1))
+    async with running_fleet(*groups) as fleet:
+        await fleet.update_weights("weights", "v1", False)
+        here.write_bytes(bytes(2))
+        there.unlink()
+        with pytest.raises(RequestError, match="were not updated"):
+            await fleet.update_weights("weights", "v2", False)
+        assert [each.fingerprint for each in serving(fleet)] == [loaded_fingerprint("weights", 1)]
