@@ -19,7 +19,7 @@ serve: .venv/installed
 	$(BIN)/logitline serve $(MODEL) $(ARGS)
 
 test: .venv/installed-dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-gpu: export TRITON_INTERPRET = 0
 test-gpu: .venv/installed-dev

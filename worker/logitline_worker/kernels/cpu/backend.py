@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -21,6 +23,7 @@ from logitline_worker.kernels.picks import RESULT, TOP, PickResults, PickTable
 
 _ACTIVATIONS = {None: matmul.IDENTITY, "silu": matmul.SILU, "gelu": matmul.GELU}
 _MOST_CACHE_BYTES = 4 << 30
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 class CpuBackend:
@@ -70,6 +73,8 @@ class CpuBackend:
 
     def affordable_pages(self, shape: CacheShape) -> int:
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        with suppress(OSError, ValueError):  # outside a container there is no such file, or it reads "max"
+            memory = min(memory, int(_CONTAINER_LIMIT.read_text()))
         return min(memory // 4, _MOST_CACHE_BYTES) // page_bytes(shape)
 
     def cache(self, shape: CacheShape, pages: int) -> CpuCache:

@@ -4,7 +4,15 @@ import math
 
 import numpy as np
 
-from logitline_worker.kernels.cpu.candidates import Candidates, nth_equal, order_of, peak, read, value_of
+from logitline_worker.kernels.cpu.candidates import (
+    Candidates,
+    logit,
+    nth_equal,
+    order_of,
+    peak,
+    read,
+    value_of,
+)
 from logitline_worker.kernels.cpu.maths import LN2, exp, log
 from logitline_worker.kernels.cpu.simd import (
     LANES,
@@ -100,26 +108,42 @@ def _cut(
 
 
 @routine
+def _keep_top_k(row: Candidates, pick: Record, top: float, buckets: Pointer) -> Candidates:
+    if not 0 < pick.top_k < row.size:
+        return row
+    # k stretches each hold a logit as high as the lowest of their peaks.
+    stretch = row.size // LANES // pick.top_k * LANES
+    floor = float64(top) if stretch else -np.inf
+    for index in range(pick.top_k if stretch else 0):
+        floor = min(floor, peak(row, index * stretch, (index + 1) * stretch))
+    return _cut(row, top, floor, float32(0), int64(pick.top_k), buckets)
+
+
+@inline
+def _top_p_target(pick: Record, total: int) -> int:
+    target: int = min(max(math.ceil(pick.top_p * total), 1), total)
+    return target
+
+
+@routine
+def _keep_min_p(row: Candidates, pick: Record, top: float) -> Candidates:
+    if pick.min_p > 0:
+        least = float32(top + log(pick.min_p) / pick.inverse_temperature)
+        if least > row.cut:
+            return Candidates(row.logits, row.size, row.mask, least, row.size)
+    return row
+
+
+@routine
 def keep_likeliest(row: Candidates, pick: Record, top: float, buckets: Pointer) -> Candidates:
-    scale = pick.inverse_temperature
-    if 0 < pick.top_k < row.size:
-        # k stretches each hold a logit as high as the lowest of their peaks.
-        stretch = row.size // LANES // pick.top_k * LANES
-        floor = float64(top) if stretch else -np.inf
-        for index in range(pick.top_k if stretch else 0):
-            floor = min(floor, peak(row, index * stretch, (index + 1) * stretch))
-        row = _cut(row, top, floor, float32(0), int64(pick.top_k), buckets)
+    row, scale = _keep_top_k(row, pick, top, buckets), pick.inverse_temperature
     if pick.top_p < 1:
         total = _total_weight(row, top, scale)
-        target = min(max(math.ceil(pick.top_p * total), 1), total)
+        target = _top_p_target(pick, total)
         # Tokens lighter than this cannot together outweigh what top-p leaves out.
         light = max((total - target) / row.size, 0.5) / _WEIGHT_ONE
         row = _cut(row, top, top + (log(light) - 0.1) / scale, scale, target, buckets)
-    if pick.min_p > 0:
-        least = float32(top + log(pick.min_p) / scale)
-        if least > row.cut:
-            row = Candidates(row.logits, row.size, row.mask, least, row.size)
-    return row
+    return _keep_min_p(row, pick, top)
 
 
 @inline
@@ -148,3 +172,22 @@ def draw(row: Candidates, pick: Record, top: float) -> int:
                 best, token = score, start + index
             hits &= hits - 1
     return token
+
+
+@routine
+def draw_likeliest(row: Candidates, pick: Record, top: float, buckets: Pointer) -> int:
+    """The token that `draw` gives on `keep_likeliest`, without the search for where top-p ends.
+
+    A token's noise is its own. So a winner that top-p keeps has won among those kept too, and any other
+    leaves only the likelier tokens in the race.
+    """
+    row, scale = _keep_top_k(row, pick, top, buckets), pick.inverse_temperature
+    token = draw(_keep_min_p(row, pick, top), pick, top)
+    if pick.top_p == 1:
+        return token
+    target = _top_p_target(pick, _total_weight(row, top, scale))
+    while True:
+        likelier = Candidates(row.logits, row.size, row.mask, logit(row, token), token - 1)
+        if _total_weight(likelier, top, scale) < target:
+            return token
+        token = draw(likelier, pick, top)

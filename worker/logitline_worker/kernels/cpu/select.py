@@ -17,7 +17,7 @@ from logitline_worker.kernels.cpu.candidates import (
     value_of,
 )
 from logitline_worker.kernels.cpu.maths import exp, log
-from logitline_worker.kernels.cpu.sample import BUCKETS, draw, keep_likeliest
+from logitline_worker.kernels.cpu.sample import BUCKETS, draw, draw_likeliest, keep_likeliest
 from logitline_worker.kernels.cpu.simd import (
     LANES,
     Pointer,
@@ -189,10 +189,15 @@ def select(job: Record, rows: Record, item: int, scratch: Pointer) -> None:
     result.status, result.token = _status(top), pick.token
     if result.status != OK:
         return
+    if pick.mode == PROCESSED:
+        row = keep_likeliest(row, pick, top, integers)
     if pick.token == DRAW:
-        if not pick.greedy or pick.mode == PROCESSED:
-            row = keep_likeliest(row, pick, top, integers)
-        result.token = nth_equal(row, top, int64(1)) if pick.greedy else draw(row, pick, top)
+        if pick.greedy:
+            result.token = nth_equal(row, top, int64(1))
+        elif pick.mode == PROCESSED:
+            result.token = draw(row, pick, top)
+        else:
+            result.token = draw_likeliest(row, pick, top, integers)
     if pick.mode == SILENT:
         return
     if pick.mode != PROCESSED:
