@@ -48,6 +48,7 @@ def test_every_family_and_weight_type_agrees(tmp_path, family, dtype, shards):
         ("llama", {"sliding_window": 8, "num_key_value_heads": 6}),
         ("mistral", {"sliding_window": None, "num_key_value_heads": 1}),
         ("mistral", {"sliding_window": 130}),
+        ("mistral", {"layer_types": ["full_attention", "sliding_attention"]}),
         ("qwen2", {"use_sliding_window": False}),
         (
             "qwen3",

@@ -1,9 +1,9 @@
 """Read config.json into the one architecture that covers every supported family."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from logitline_protocol.engine import LoadError
 from logitline_worker.kernels.interface import Activation, CacheShape
@@ -23,7 +23,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "qwen3": {"max_position_embeddings": 32768, "num_key_value_heads": 32, "head_dim": 128},
 }
 # Options that would change the maths, each with the one value that is implemented.
-_FIXED_OPTIONS = {
+_FIXED_OPTIONS: dict[str, object] = {
     "quantization_config": None,
     "partial_rotary_factor": 1,
     "rope_interleaved": False,
@@ -44,14 +44,17 @@ _ACTIVATIONS: dict[str, Activation] = {
 }
 _SIZE_MULTIPLE = 16
 
+_Count = Annotated[int, Meta(gt=0)]
+_Positive = Annotated[float, Meta(gt=0)]
+
 
 class Rope(Struct, frozen=True):
-    rope_theta: float
+    rope_theta: _Positive
     rope_type: str = "default"
-    factor: float = 1.0
-    low_freq_factor: float = 1.0
-    high_freq_factor: float = 4.0
-    original_max_position_embeddings: int = 8192
+    factor: _Positive = 1.0
+    low_freq_factor: _Positive = 1.0
+    high_freq_factor: _Positive = 4.0
+    original_max_position_embeddings: _Count = 8192
 
 
 class Architecture(Struct, frozen=True, kw_only=True):
@@ -78,33 +81,33 @@ class Architecture(Struct, frozen=True, kw_only=True):
 
 class _LlamaConfig(Struct, kw_only=True):
     model_type: str
-    vocab_size: int
-    hidden_size: int
-    intermediate_size: int
-    num_hidden_layers: int
-    num_attention_heads: int
-    max_position_embeddings: int
-    num_key_value_heads: int | None = None
-    head_dim: int | None = None
+    vocab_size: _Count
+    hidden_size: _Count
+    intermediate_size: _Count
+    num_hidden_layers: _Count
+    num_attention_heads: _Count
+    max_position_embeddings: _Count
+    num_key_value_heads: _Count | None = None
+    head_dim: _Count | None = None
     hidden_act: str = "silu"
     rms_norm_eps: float = 1e-6
     tie_word_embeddings: bool = False
     rope_theta: float = 10000.0
     rope_scaling: dict[str, Any] | None = None
     rope_parameters: dict[str, Any] | None = None
-    sliding_window: int | None = 4096
+    sliding_window: Annotated[int, Meta(ge=0)] | None = 4096
     use_sliding_window: bool = False
     max_window_layers: int = 28
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
 
 
 class _Gpt2Config(Struct):
-    vocab_size: int = 50257
-    n_positions: int = 1024
-    n_embd: int = 768
-    n_layer: int = 12
-    n_head: int = 12
-    n_inner: int | None = None
+    vocab_size: _Count = 50257
+    n_positions: _Count = 1024
+    n_embd: _Count = 768
+    n_layer: _Count = 12
+    n_head: _Count = 12
+    n_inner: _Count | None = None
     activation_function: str = "gelu_new"
     layer_norm_epsilon: float = 1e-5
     tie_word_embeddings: bool = True
@@ -125,15 +128,13 @@ def read_architecture(config: dict[str, Any]) -> Architecture:
             architecture = _from_gpt2(msgspec.convert(config, _Gpt2Config))
         else:
             architecture = _from_llama(msgspec.convert(_DEFAULTS[family] | config, _LlamaConfig))
-    except (msgspec.ValidationError, ZeroDivisionError) as error:
+    except msgspec.ValidationError as error:
         raise LoadError(f"config.json cannot be used: {error}") from None
     for name in "hidden_size", "intermediate_size", "head_size":
         if (size := getattr(architecture, name)) <= 0 or size % _SIZE_MULTIPLE:
             raise LoadError(f"a {name} of {size} is not supported: it must be a multiple of {_SIZE_MULTIPLE}")
-    if architecture.heads % architecture.kv_heads or not architecture.windows:
-        raise LoadError(
-            "config.json needs a layer, and a num_key_value_heads that divides num_attention_heads"
-        )
+    if architecture.heads % architecture.kv_heads:
+        raise LoadError("config.json needs a num_key_value_heads that divides num_attention_heads")
     return architecture
 
 
@@ -167,20 +168,16 @@ def _rope(config: _LlamaConfig) -> Rope:
 
 def _windows(config: _LlamaConfig) -> tuple[int, ...]:
     layers, window = range(config.num_hidden_layers), config.sliding_window or 0
-    if config.model_type == "mistral":
-        sliding = [True for _ in layers]
-    elif config.model_type == "llama" or not config.use_sliding_window:
+    if config.model_type == "llama" or not (config.model_type == "mistral" or config.use_sliding_window):
         sliding = [False for _ in layers]
     elif config.layer_types:
         sliding = [kind == "sliding_attention" for kind in config.layer_types]
     else:
-        sliding = [layer >= config.max_window_layers for layer in layers]
+        sliding = [config.model_type == "mistral" or layer >= config.max_window_layers for layer in layers]
     return tuple(window if slides else 0 for slides in sliding)
 
 
 def _from_llama(config: _LlamaConfig) -> Architecture:
-    if config.model_type == "mistral" and "full_attention" in (config.layer_types or ()):
-        raise LoadError("config.json sets layer_types, which is not implemented for mistral")
     return Architecture(
         family=config.model_type,
         vocabulary=config.vocab_size,

@@ -39,7 +39,7 @@ def load_weights(checkpoint: Checkpoint, backend: Backend, layer_numbers: Iterab
     architecture, reader = checkpoint.architecture, _Reader(checkpoint, backend)
     hidden, positions = architecture.hidden_size, None
     if architecture.family == "gpt2":
-        root = "transformer." if "transformer.wte.weight" in checkpoint else ""
+        root = "transformer." if "transformer.wpe.weight" in checkpoint else ""
         embedding, head = reader.embedding_and_head(f"{root}wte")
         positions = reader.linear(hidden, {f"{root}wpe": architecture.context})
         layers = [reader.gpt2_layer(f"{root}h.{number}") for number in layer_numbers]
@@ -60,6 +60,9 @@ class _Reader:
 
     def embedding_and_head(self, name: str) -> tuple[Matrix, Matrix]:
         checkpoint, sizes = self._checkpoint, self._architecture
+        # Of two tied tensors, a checkpoint may keep either.
+        if sizes.tied and f"{name}.weight" not in checkpoint and "lm_head.weight" in checkpoint:
+            name = "lm_head"
         table = checkpoint.take(f"{name}.weight", sizes.vocabulary, sizes.hidden_size)
         embedding = self._backend.matrix(table)
         if not sizes.tied:
