@@ -32,6 +32,8 @@ def test_masking_every_token_fails_that_request_alone(worker):
         (lambda logits, params: logits * torch.nan, "NaN"),
         (lambda logits, params: logits[0], "shape"),
         (lambda logits, params: None, "NoneType"),
+        (lambda logits, params: logits.to_sparse(), "cannot be read"),
+        (lambda logits, params: logits.to("meta"), "cannot be read"),
     ],
 )
 def test_a_broken_processor_fails_its_own_request(tiny, call, words):
@@ -74,7 +76,13 @@ def test_processors_load_from_a_file_or_a_module_in_the_working_folder(tmp_path,
 
 @pytest.mark.parametrize(
     ("kind", "source"),
-    [("regex", "(a"), ("json_schema", '{"type": "colour"}'), ("json_schema", "{"), ("choice", "3")],
+    [
+        ("regex", "(a"),
+        ("json_schema", '{"type": "colour"}'),
+        ("json_schema", "{"),
+        ("choice", "3"),
+        ("choice", "[]"),
+    ],
 )
 def test_a_grammar_that_does_not_compile_fails_alone(worker, kind, source):
     assert_fails_alone(
@@ -107,6 +115,31 @@ def test_seeds_and_choices_never_share_a_sample(worker):
 def test_a_prompt_as_long_as_the_context_is_scored_and_continued(worker):
     reply = ask(worker, [n % 300 for n in range(worker.ready.ctx)], 1, logprobs=0, prompt_logprobs=0)
     assert (len(reply.prompt_scores), len(reply.scores)) == (worker.ready.ctx - 1, 1)
+
+
+def test_a_reply_that_filled_the_whole_cache_resumes_after_its_last_token(tiny):
+    worker = make_worker(tiny, kv_tokens=64)
+    whole = ask(worker, range(60), 5, prompt_logprobs=1)
+    rest = ask(worker, [*range(60), *whole.tokens], 5, prompt_logprobs=1, resume=5)
+    assert (rest.prompt_scores, rest.tokens, rest.reason) == (whole.prompt_scores, [], "length")
+
+
+def test_a_failed_request_leaves_no_scores_behind_for_other_tokens(worker):
+    scoring = request([1, 2, 3, 9, 9, 6, 7], 0, prompt_logprobs=1, prompt_start=5)
+    expected = alone(worker, scoring)
+    worker.flush()
+    ask(worker, [1, 2, 3], 1)
+    masked = {"allowed": (2,), "stop_ids": (2,), "min_tokens": 1}
+    assert ask(worker, [1, 2, 3, 4, 5, 6, 7], 1, prompt_logprobs=1, **masked).reason == "numeric"
+    ask(worker, scoring.ids, 1)
+    assert run(worker, [scoring]) == [expected]
+
+
+def test_the_tokens_before_an_error_do_not_depend_on_drafts(tiny):
+    endless = {"grammar_kind": "regex", "grammar": "#{30}", "stop_ids": (END_ID,), "min_tokens": 40}
+    drafted, plain = (ask(make_worker(tiny, speculation=on), [1], 40, **endless) for on in (True, False))
+    assert drafted == plain
+    assert (len(plain.tokens), plain.reason) == (30, "numeric")
 
 
 @pytest.mark.parametrize("step", [0, 3, 30], ids=["queued", "in prefill", "in decode"])

@@ -1,8 +1,9 @@
 """The engine: a step is schedule, run, and hand each slot its outcomes."""
 
+import time
 from dataclasses import dataclass, field
 
-from logitline_protocol.lines import Begin, Error, Feature, Ready, Reason, SlotLine, Status
+from logitline_protocol.lines import Begin, Done, Error, Feature, Ready, Reason, SlotLine, Status
 from logitline_worker.jobs.beam_search import BeamSearch
 from logitline_worker.jobs.beams import Beams
 from logitline_worker.jobs.generation import Generation
@@ -12,6 +13,7 @@ from logitline_worker.kernels.picks import MAX_TOP
 from logitline_worker.model.checkpoint import Checkpoint
 from logitline_worker.model.runner import Runner
 from logitline_worker.progress import report
+from logitline_worker.sampling.compiler import GrammarCompiler
 from logitline_worker.sampling.grammar import Grammar, Vocabulary
 from logitline_worker.sampling.pick import Pick, SlotError
 from logitline_worker.sampling.processors import BoundProcessor, ProcessorClass
@@ -20,6 +22,7 @@ from logitline_worker.scheduling.pages import PagePool
 from logitline_worker.scheduling.scheduler import Budget, Scheduler, Work
 
 _FEATURES: frozenset[Feature] = frozenset({"exact", "prompt", "ids", "beams", "flush", "load"})
+_GRAMMAR_SECONDS = 0.01  # the longest that a step waits for grammars
 
 
 @dataclass(frozen=True)
@@ -42,10 +45,12 @@ class Worker:
         budget = Budget(settings.slots, settings.step_tokens or backend.step_tokens, cheap_rows)
         self._runner = Runner(checkpoint, backend, budget.rows, settings.context, settings.kv_tokens)
         self._scheduler = Scheduler(PagePool(self._runner.pages), budget)
-        self._vocabulary = None
+        self._vocabulary = self._compiler = None
         if checkpoint.tokenizer_file:
             size = checkpoint.architecture.vocabulary
             self._vocabulary = Vocabulary(checkpoint.tokenizer_file, size, checkpoint.end_ids)
+            self._compiler = GrammarCompiler(self._vocabulary)
+        self._awaiting_grammar: dict[int, Begin] = {}
         self._jobs: dict[int, Job] = {}
         self._compilations_at_begin: dict[int, int] = {}
         self._lines: list[SlotLine] = []
@@ -54,21 +59,23 @@ class Worker:
 
     @property
     def busy(self) -> bool:
-        return bool(self._jobs or self._lines)
+        return bool(self._jobs or self._lines or self._awaiting_grammar)
 
     def begin(self, request: Begin) -> None:
-        compilations = self._backend.compilations
-        try:
-            self._jobs[request.slot] = self._job_for(request)
-            self._compilations_at_begin[request.slot] = compilations
-        except SlotError as error:
-            self._lines.append(Error(request.slot, error.code, error.text))
+        if request.params.grammar_kind:
+            self._awaiting_grammar[request.slot] = request
+        else:
+            self._open(request, None)
 
     def stop(self, slot: int) -> None:
         if slot in self._jobs:
             self._end(slot, "cancel")
+        elif self._awaiting_grammar.pop(slot, None):
+            self._lines.append(Done(slot, "cancel"))
 
     def step(self) -> list[SlotLine]:
+        if self._awaiting_grammar:
+            self._open_compiled()
         plan = self._scheduler.schedule()
         asked = [(work, self._picks_for(work)) for work in plan.work]
         works = [work for work, picks in asked if not isinstance(picks, SlotError)]
@@ -82,14 +89,11 @@ class Worker:
             own = [next(outcomes) for _ in picks]
             # A beam's slot may have failed earlier in this step.
             if job := self._jobs.get(slot):
-                try:
-                    self._lines += job.accept(work, own)
-                except SlotError as error:
-                    self._end(slot, error)
-                else:
-                    if job.reason:
-                        self._end(slot, job.reason)
-        self._steps += 1
+                self._lines += job.accept(work, own)
+                if job.end:
+                    self._end(slot, job.end)
+        # A step without progress does not count, so that a router can tell when the worker is stuck.
+        self._steps += bool(plan.work or self._lines)
         lines, self._lines = self._lines, []
         return lines
 
@@ -98,7 +102,7 @@ class Worker:
         return Status(
             steps=self._steps,
             running=len(scheduler.running),
-            waiting=len(scheduler.waiting),
+            waiting=len(scheduler.waiting) + len(self._awaiting_grammar),
             pages_used=scheduler.pool.total - scheduler.pool.available,
             pages_total=scheduler.pool.total,
             preemptions=scheduler.preemptions,
@@ -126,16 +130,37 @@ class Worker:
             weight_version=weight_version,
         )
 
-    def _job_for(self, request: Begin) -> Job:
+    def _open_compiled(self) -> None:
+        """In order of arrival, so that one grammar is compiled at a time and a cancelled one not at all."""
+        assert self._compiler
+        deadline = time.monotonic() + _GRAMMAR_SECONDS
+        for slot, request in list(self._awaiting_grammar.items()):
+            params = request.params
+            assert params.grammar_kind
+            grammar = self._compiler.grammar(params.grammar_kind, params.grammar, deadline - time.monotonic())
+            if grammar is None:
+                return
+            del self._awaiting_grammar[slot]
+            if isinstance(grammar, SlotError):
+                self._lines.append(Error(slot, grammar.code, grammar.text))
+            else:
+                self._open(request, grammar)
+
+    def _open(self, request: Begin, grammar: Grammar | None) -> None:
+        try:
+            self._jobs[request.slot] = self._job_for(request, grammar)
+            self._compilations_at_begin[request.slot] = self._backend.compilations
+        except SlotError as error:
+            self._lines.append(Error(request.slot, error.code, error.text))
+
+    def _job_for(self, request: Begin, grammar: Grammar | None) -> Job:
         params = request.params
         if ending(request, request.ids):
             return Job(request, self._scheduler)
         if params.beams:
-            spelled = self._need_vocabulary().spelled if params.beam_stops else []
+            spelled = self._spelled() if params.beam_stops else []
             return Beams(request, self._scheduler, BeamSearch(params, request.max_new, spelled))
-        grammar = processor = None
-        if params.grammar_kind:
-            grammar = Grammar(params.grammar_kind, params.grammar, self._need_vocabulary())
+        processor = None
         if name := params.processor:
             processor = BoundProcessor(name, self._settings.processors[name], params.processor_params)
         prompt = request.ids[: len(request.ids) - params.resume]
@@ -143,10 +168,10 @@ class Worker:
             request, self._scheduler, Sampler(params, prompt, self.ready.vocab, grammar, processor)
         )
 
-    def _need_vocabulary(self) -> Vocabulary:
+    def _spelled(self) -> list[bytes]:
         if self._vocabulary is None:
-            raise SlotError("invalid", "grammars and beams with stop strings need the model's tokenizer.json")
-        return self._vocabulary
+            raise SlotError("invalid", "beams with stop strings need the model's tokenizer.json")
+        return self._vocabulary.spelled
 
     def _picks_for(self, work: Work) -> list[Pick] | SlotError:
         try:

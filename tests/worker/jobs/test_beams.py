@@ -4,6 +4,7 @@ import torch
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
+from tests.support.tiny_model import VOCABULARY
 from tests.support.worker import ask, request, run
 
 PROMPT = list(range(10, 60))
@@ -79,3 +80,9 @@ def test_beams_share_their_prompt_pages(worker):
         most = max(most, pool.total - len(pool._free))
     assert most <= 256 // 32 + 8 * 4 < 8 * 256 // 32
     assert run(worker, [request(range(256), 1)])[0].end.cached == 256
+
+
+@pytest.mark.parametrize("stop_ids", [(), tuple(range(1, VOCABULARY))], ids=["none stop", "all but one stop"])
+def test_a_search_may_be_wider_than_the_vocabulary(worker, stop_ids):
+    beams = ask(worker, [1], 2, beams=400, stop_ids=stop_ids, min_tokens=1).beams
+    assert len({tuple(beam.tokens) for *_, beam in beams}) == (VOCABULARY if stop_ids else 400)

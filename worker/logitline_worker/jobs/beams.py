@@ -6,7 +6,7 @@ all but their last page, and are queued, batched and evicted like any other work
 
 from logitline_protocol.lines import Beam, Begin, Logprob, SlotLine, Token
 from logitline_worker.jobs.beam_search import BeamSearch
-from logitline_worker.jobs.job import Job, succeeded
+from logitline_worker.jobs.job import Job
 from logitline_worker.kernels.picks import MAX_TOP
 from logitline_worker.sampling.pick import Outcome, Pick, Picked, Report, SlotError
 from logitline_worker.scheduling.scheduler import Scheduler, Work
@@ -29,9 +29,13 @@ class Beams(Job):
         return [self._pick]
 
     def _advance(self, work: Work, outcomes: list[Outcome]) -> list[SlotLine]:
-        self._rows[work.sequence] = succeeded(outcomes[0])
         self._scheduler.complete(work)
         self._scheduler.remove(work.sequence)
+        [outcome] = outcomes
+        if isinstance(outcome, SlotError):
+            self.end = outcome
+            return []
+        self._rows[work.sequence] = outcome
         rows = [row for row in self._rows.values() if row]
         if len(rows) < len(self._rows):
             return []
@@ -47,7 +51,8 @@ class Beams(Job):
 
     def _results(self) -> list[SlotLine]:
         if not self._search.finished:
-            raise SlotError("numeric", "every token is masked: min_tokens leaves no beam a way to go on")
+            self.end = SlotError("numeric", "every token is masked: min_tokens leaves no beam a way to go on")
+            return []
         slot = self.request.slot
         lines: list[SlotLine] = []
         for number, finished in enumerate(self._search.finished):
@@ -58,5 +63,5 @@ class Beams(Job):
                 if self.request.params.logprobs is not None:
                     lines.append(Logprob(slot, index, scores))
             self._generated += len(beam.tokens)
-        self.reason = self._search.finished[0].reason
+        self.end = self._search.finished[0].reason
         return lines

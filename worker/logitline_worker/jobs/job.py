@@ -1,7 +1,7 @@
 """What every slot does: score its prompt if asked, and end exactly once."""
 
 from logitline_protocol.lines import Begin, Done, PromptLogprob, Reason, SlotLine
-from logitline_worker.sampling.pick import Outcome, Pick, Picked, Report, SlotError
+from logitline_worker.sampling.pick import Outcome, Pick, Report, SlotError
 from logitline_worker.scheduling.scheduler import Scheduler, Work
 from logitline_worker.scheduling.sequence import Sequence
 
@@ -16,9 +16,11 @@ class Job:
         self.request, self._scheduler = request, scheduler
         params = request.params
         self._prompt_length = len(request.ids) - params.resume
-        self._first = Sequence(request.slot, list(request.ids), params.salt, continues)
+        # A resumed output that is complete needs no pages, and may be one id longer than the context.
+        ids = list(request.ids) if continues else request.ids[: self._prompt_length]
+        self._first = Sequence(request.slot, ids, params.salt, continues)
         self._generated = 0
-        self.reason: Reason | None = None  # set once it has ended
+        self.end: Reason | SlotError | None = None
         if params.prompt_logprobs is not None:
             self._prompt_report = Report(params.prompt_mode, params.prompt_logprobs, params.ids)
             self._first.unscored = range(params.prompt_start - 1, self._prompt_length - 1)
@@ -34,24 +36,28 @@ class Job:
         return picks + self._next_picks(work) if work.samples else picks
 
     def accept(self, work: Work, outcomes: list[Outcome]) -> list[SlotLine]:
+        """A step that fails is completed too, or its pages would keep scores for tokens that they lack."""
         sequence = work.sequence
         lines: list[SlotLine] = []
         if sequence.recalled or work.scored:
             first = sequence.unscored.start - len(sequence.recalled)
             found, sequence.recalled = sequence.recalled, []
             for position, outcome in zip(work.scored, outcomes, strict=False):
-                if scores := succeeded(outcome).scores:
+                if isinstance(outcome, SlotError):
+                    self.end = outcome
+                    break
+                if scores := outcome.scores:
                     sequence.keep(position, scores)
                     found.append(scores)
             lines += [
                 PromptLogprob(sequence.slot, position, scores)
                 for position, scores in enumerate(found, first + 1)
             ]
-        if work.samples:
+        if work.samples and not self.end:
             return lines + self._advance(work, outcomes[len(work.scored) :])
         self._scheduler.complete(work)
-        if not (sequence.continues or sequence.unscored) and sequence.computed >= sequence.wanted:
-            self.reason = ending(self.request, sequence.ids) or "length"
+        if not (self.end or sequence.continues or sequence.unscored) and sequence.computed >= sequence.wanted:
+            self.end = ending(self.request, self.request.ids)
         return lines
 
     def release(self) -> None:
@@ -66,12 +72,6 @@ class Job:
 
     def _advance(self, work: Work, outcomes: list[Outcome]) -> list[SlotLine]:
         raise NotImplementedError
-
-
-def succeeded(outcome: Outcome) -> Picked:
-    if isinstance(outcome, SlotError):
-        raise outcome
-    return outcome
 
 
 def ending(request: Begin, ids: list[int]) -> Reason | None:

@@ -8,13 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from logitline_protocol.lines import GrammarKind
 from logitline_protocol.vocabulary import token_bytes
 from logitline_worker.sampling.pick import SlotError
-
-# With unbounded white space between JSON tokens, a weak model never gets to the end.
-_JSON_WHITESPACE = r"[\x20\x0A\x0D\x09]{1,20}"
-_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 
 
 class Vocabulary:
@@ -51,34 +46,23 @@ class Vocabulary:
 class Grammar:
     """Its answers depend only on the output passed in; the matcher is moved there as needed."""
 
-    def __init__(self, kind: GrammarKind, source: str, vocabulary: Vocabulary) -> None:
-        try:
-            if kind == "json_schema":
-                grammar = llguidance.LLMatcher.grammar_from_json_schema(
-                    source, defaults={"whitespace_pattern": _JSON_WHITESPACE}
-                )
-            else:
-                grammar = llguidance.grammar_from(kind, source)
-            self._matcher = llguidance.LLMatcher(
-                vocabulary.for_grammars, grammar, log_level=0, limits=_LIMITS
-            )
-        except (ValueError, TypeError, RecursionError) as error:
-            raise SlotError("grammar", f"the {kind} cannot be compiled: {error}") from None
-        self._check(f"the {kind} cannot be compiled")
-        self._words = -(-vocabulary.size // 32)
+    def __init__(self, compiled: llguidance.LLMatcher, vocabulary: int) -> None:
+        """`compiled` is shared between requests, and only ever copied."""
+        self._compiled, self._words = compiled, -(-vocabulary // 32)
+        self._matcher: llguidance.LLMatcher | None = None
         self._consumed: list[int] = []
 
     def mask(self, output: list[int]) -> NDArray[np.int32]:
-        self._move_to(output)
-        mask = np.frombuffer(self._matcher.compute_bitmask(), np.int32)[: self._words]
-        self._check("the grammar cannot go on")
-        return mask
+        matcher = self._matcher_after(output)
+        mask = matcher.compute_bitmask()
+        if failure := failure_of(matcher, "the grammar cannot go on"):
+            raise failure
+        return np.frombuffer(mask, np.int32)[: self._words]
 
-    def viable(self, output: list[int], draft: list[int]) -> list[int]:
-        self._move_to(output)
-        return draft[: self._matcher.validate_tokens(draft)]
-
-    def _move_to(self, output: list[int]) -> None:
+    def _matcher_after(self, output: list[int]) -> llguidance.LLMatcher:
+        # A matcher never leaves its error state, and it may only have been a draft that led there.
+        if self._matcher is None or self._matcher.is_error():
+            self._matcher, self._consumed = self._compiled.deep_copy(), []
         shared = min(len(output), len(self._consumed))
         while output[:shared] != self._consumed[:shared]:
             shared -= 1
@@ -86,8 +70,10 @@ class Grammar:
             self._matcher.rollback(len(self._consumed) - shared)
         self._matcher.consume_tokens(output[shared:])
         self._consumed = output
-        self._check("the output does not fit the grammar")
+        return self._matcher
 
-    def _check(self, problem: str) -> None:
-        if self._matcher.is_error():
-            raise SlotError("grammar", f"{problem}: {' '.join(self._matcher.get_error().split())[:500]}")
+
+def failure_of(matcher: llguidance.LLMatcher, problem: str) -> SlotError | None:
+    if not matcher.is_error():
+        return None
+    return SlotError("grammar", f"{problem}: {' '.join(matcher.get_error().split())[:500]}")

@@ -64,7 +64,10 @@ class BoundProcessor:
             )
         if result.shape != (1, len(logits)):
             raise self._failure(f"returned the shape {list(result.shape)}, not [1, {len(logits)}]")
-        row = result[0].detach().float()
+        try:
+            row = torch.empty_like(logits).copy_(result.detach()[0])
+        except RuntimeError as error:
+            raise self._failure(f"returned a tensor that cannot be read: {error}") from None
         if not torch.all(row < torch.inf):
             raise self._failure("returned NaN or +inf")
         return row

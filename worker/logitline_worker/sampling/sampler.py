@@ -6,7 +6,7 @@ anywhere, and a drafted position is sampled exactly as it would have been on its
 
 import hashlib
 import struct
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from logitline_protocol.lines import Params
 from logitline_worker.kernels.picks import EDIT
 from logitline_worker.sampling.grammar import Grammar
-from logitline_worker.sampling.pick import Draw, Pick, Report
+from logitline_worker.sampling.pick import Draw, Pick, Report, SlotError
 from logitline_worker.sampling.processors import BoundProcessor
 
 _FLOAT32 = np.finfo(np.float32)
@@ -36,60 +36,75 @@ class Sampler:
         self._counts_output = (
             params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
         )
-        self._repeated = np.unique(prompt) if params.repetition_penalty != 1 else np.empty(0, np.int64)
+        self._repetition = min(max(params.repetition_penalty, float(_FLOAT32.tiny)), float(_FLOAT32.max))
         self._hash = hashlib.blake2b(struct.pack("<QQ", params.seed % 2**64, params.choice), digest_size=8)
         self._hashed = 0
 
     def picks(self, ids: list[int], draft: list[int]) -> list[Pick]:
-        """One for the token after `ids`, which only ever grow, and one after each drafted token."""
+        """One for the token after `ids`, which only ever grow, and one after each viable drafted token."""
         self._hash.update(_packed(ids[self._hashed :]))
         self._hashed = len(ids)
         running = self._hash.copy()
         output = ids[len(self._prompt) :]
-        picks = [self._pick(output, running.digest())]
-        for token in draft:
+        draws = [self._draw(output, running.digest())]
+        # A processor would be shown ids that never come about.
+        for token in () if self._processor else draft:
+            mask = draws[-1].mask
+            if token in self._params.stop_ids or not (mask is None or mask[token // 32] >> token % 32 & 1):
+                break
             running.update(_packed([token]))
             output = [*output, token]
-            picks.append(self._pick(output, running.digest()))
-        return picks
+            try:
+                draws.append(self._draw(output, running.digest()))
+            except SlotError:  # a dead end, which the real output may never reach
+                break
+        return [Pick(draw, self._report, self._params.temperature) for draw in draws]
 
-    def viable(self, ids: list[int], draft: list[int]) -> list[int]:
-        """The start of a draft that is worth trying."""
-        if self._processor:
-            return []  # it would be shown ids that never come about
-        return self._grammar.viable(ids[len(self._prompt) :], draft) if self._grammar else draft
-
-    def _pick(self, output: list[int], digest: bytes) -> Pick:
+    def _draw(self, output: list[int], digest: bytes) -> Draw:
         mask = self._allowed
         if self._grammar:
             mask = self._grammar.mask(output) if mask is None else self._grammar.mask(output) & mask
         processor = partial(self._processor, self._prompt, output) if self._processor else None
-        draw = Draw(self._params, int.from_bytes(digest, "little"), self._edits(output), mask, processor)
-        return Pick(draw, self._report, self._params.temperature)
+        return Draw(self._params, int.from_bytes(digest, "little"), self._edits(output), mask, processor)
 
     def _edits(self, output: list[int]) -> NDArray[Any] | None:
         """Repetition counts prompt and output; frequency and presence count the output alone."""
         params = self._params
-        too_early = params.stop_ids if len(output) < params.min_tokens else ()
-        if not (params.bias or too_early or self._counts_output):
-            return None
-        said, counts = np.unique(
-            np.array(output if self._counts_output else [], np.int64), return_counts=True
-        )
-        biased = np.array([token for token, _ in params.bias], np.int64)
-        ids = np.unique(np.concatenate([said, self._repeated, biased, np.array(too_early, np.int64)]))
-        edits = np.zeros(len(ids), EDIT)
-        edits["id"], edits["repetition"] = ids, 1
-        edits["bias"][ids.searchsorted(biased)] = _finite([bias for _, bias in params.bias])
-        for seen in said, self._repeated:
-            edits["repetition"][ids.searchsorted(seen)] = _finite(
-                max(params.repetition_penalty, _FLOAT32.tiny)
-            )
-        edits["penalty"][ids.searchsorted(said)] = _finite(
-            counts * params.frequency_penalty + params.presence_penalty
-        )
-        edits["penalty"][ids.searchsorted(too_early)] = np.inf
+        too_early = params.stop_ids and len(output) < params.min_tokens
+        if not (too_early or self._counts_output):
+            return self._standing_edits if params.bias else None
+        edits = self._standing_edits.copy()
+        if self._counts_output:
+            said, counts = np.unique(np.array(output, np.int64), return_counts=True)
+            edits, places = _including(edits, said)
+            edits["repetition"][places] = self._repetition
+            edits["penalty"][places] = _finite(counts * params.frequency_penalty + params.presence_penalty)
+        if too_early:
+            edits, places = _including(edits, np.unique(params.stop_ids))
+            edits["penalty"][places] = np.inf
         return edits
+
+    @cached_property
+    def _standing_edits(self) -> NDArray[Any]:
+        """Those that do not depend on the output."""
+        params = self._params
+        bias = np.array(sorted(params.bias)).reshape(-1, 2)
+        edits, _ = _including(np.empty(0, EDIT), bias[:, 0])
+        edits["bias"] = _finite(bias[:, 1])
+        if params.repetition_penalty != 1:
+            edits, places = _including(edits, np.unique(self._prompt))
+            edits["repetition"][places] = self._repetition
+        return edits
+
+
+def _including(edits: NDArray[Any], ids: NDArray[Any]) -> tuple[NDArray[Any], NDArray[np.intp]]:
+    """`edits` with a neutral one for each id that had none, and the places of the ids. Both are sorted."""
+    absent = np.setdiff1d(ids, edits["id"], assume_unique=True)
+    if len(absent):
+        added = np.zeros(len(absent), EDIT)
+        added["id"], added["repetition"] = absent, 1
+        edits = np.insert(edits, edits["id"].searchsorted(absent), added)
+    return edits, edits["id"].searchsorted(ids)
 
 
 def _packed(ids: list[int]) -> bytes:

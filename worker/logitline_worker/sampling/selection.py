@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from logitline_protocol.lines import Params, Scores
@@ -44,7 +45,8 @@ def _run_processors(logits: Tensor, picks: Sequence[Pick]) -> tuple[list[int], d
 
 def build_table(picks: Sequence[Pick], sources: Sequence[int]) -> flat.PickTable:
     records: list[tuple[Any, ...]] = []
-    edits, masks = [], []
+    edits: list[NDArray[Any]] = []
+    masks: list[NDArray[np.int32]] = []
     named_ids: list[int] = []
     top_total = edit_total = 0
     for row, (pick, source) in enumerate(zip(picks, sources, strict=True)):
