@@ -1,4 +1,4 @@
-"""The yardstick: the same weights on stock torch, with fused projections and an unpaged cache."""
+"""The peer: the same weights on stock torch, with fused projections and an unpaged cache."""
 
 import torch
 from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention, silu
