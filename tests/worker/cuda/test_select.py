@@ -9,7 +9,7 @@ import torch
 from logitline_protocol.lines import Params
 from logitline_worker.kernels.picks import EDIT, MAX_TOP
 from logitline_worker.sampling.pick import Draw, Pick, Report, SlotError
-from logitline_worker.sampling.selection import select
+from logitline_worker.sampling.selection import select, select_batches
 from tests.support.worker import cpu_backend
 
 SIZE = 9001  # two whole blocks and a part
@@ -120,3 +120,20 @@ def test_a_broken_row_fails_alone(cuda):
     picks = [Pick(Draw(Params(top_p=0.9), 1, mask=mask), Report("raw", 2, (4,))) for mask in masks]
     found = assert_like_cpu(cuda("float32"), logits, picks)
     assert [isinstance(outcome, str) for outcome in found] == [True] * 5 + [False]
+
+
+def test_batches_that_share_a_buffer_come_back_in_one_transfer(cuda, monkeypatch):
+    backend, transfers = cuda("bfloat16"), []
+    logits = torch.randn(2, 2, 100, generator=torch.Generator().manual_seed(0))
+    picks = [[Pick(1, Report("raw", 3, (4, 5))), Pick(2, None)], [Pick(3, Report("raw", 1, (6,)))] * 2]
+    expected = outcomes(backend, logits[0], picks[0]) + outcomes(backend, logits[1], picks[1])
+    buffer, to_host = backend.buffer(2, 100, precise=True), torch.Tensor.cpu
+
+    def batches():
+        for values, asked in zip(logits, picks, strict=True):
+            yield buffer.copy_(values), asked
+        # Counted from here, because the interpreter makes such calls at every launch.
+        monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: transfers.append(1) or to_host(tensor))
+
+    assert select_batches(backend, batches()) == expected
+    assert len(transfers) == 1

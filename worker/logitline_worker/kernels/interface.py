@@ -15,6 +15,7 @@ from logitline_worker.scheduling.pages import PageCopy
 
 Activation = Literal["silu", "gelu"]  # gelu is the tanh form
 Matrix = Any  # a back end's own form of a weight matrix and its bias
+Selection = Any  # the results of one `select`, still on the device
 
 
 class Span(NamedTuple):
@@ -134,5 +135,8 @@ class Backend(Protocol):
     def program(self, cache: Any, rows: int) -> Program:
         """An empty program over this back end's `cache`, for up to `rows` rows a run."""
 
-    def select(self, logits: Tensor, table: PickTable) -> PickResults:
+    def select(self, logits: Tensor, table: PickTable) -> Selection:
         """Sample and select logprobs in place. Rows with edits may be left changed."""
+
+    def collect(self, selections: Sequence[Selection]) -> list[PickResults]:
+        """Bring a step's results to the host, in one transfer."""

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator
+from itertools import islice
 
 import msgspec
 
@@ -13,7 +14,7 @@ from logitline_worker.model.transformer import READ_ROWS, Transformer
 from logitline_worker.model.weights import load_weights
 from logitline_worker.progress import track
 from logitline_worker.sampling.pick import Draw, Outcome, Pick, Report
-from logitline_worker.sampling.selection import select
+from logitline_worker.sampling.selection import select, select_batches
 from logitline_worker.scheduling.pages import PAGE_SIZE, PageCopy, pages_for
 from logitline_worker.scheduling.scheduler import Work
 
@@ -67,11 +68,12 @@ class Runner:
             self._cache.copy(copies)
         if extended:
             self._transformer.extend(extended)
-        outcomes: list[Outcome] = []
-        for spans, rows in _in_batches(read, READ_ROWS):
-            logits = self._transformer.read(spans)
-            outcomes += select(self._backend, logits, picks[len(outcomes) : len(outcomes) + rows])
-        return outcomes
+        unanswered = iter(picks)
+        batches = (
+            (self._transformer.read(spans), list(islice(unanswered, rows)))
+            for spans, rows in _in_batches(read, READ_ROWS)
+        )
+        return select_batches(self._backend, batches)
 
     def _layer_numbers(self) -> Iterable[int]:
         return track(len(self._declared.windows), "loading weights")

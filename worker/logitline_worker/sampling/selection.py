@@ -1,6 +1,6 @@
 """Answer a batch of picks with one call of the back end's fused kernel."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,11 +24,21 @@ _NO_EDITS, _NO_MASKS = np.empty(0, flat.EDIT), np.empty((0, 0), np.int32)
 
 def select(backend: Backend, logits: Tensor, picks: Sequence[Pick]) -> list[Outcome]:
     """Pick i reads row i. Processors write to the rows that follow the last pick's."""
-    sources, failures = _run_processors(logits, picks)
-    outcomes = _read_results(picks, backend.select(logits, build_table(picks, sources)))
-    for row, failure in failures.items():
-        outcomes[row] = failure
-    return outcomes
+    return select_batches(backend, [(logits, picks)])
+
+
+def select_batches(backend: Backend, batches: Iterable[tuple[Tensor, Sequence[Pick]]]) -> list[Outcome]:
+    """Each batch is selected before the next is drawn from `batches`, so all may use the same buffer."""
+    asked, selections = [], []
+    for logits, picks in batches:
+        sources, failures = _run_processors(logits, picks)
+        asked.append((picks, failures))
+        selections.append(backend.select(logits, build_table(picks, sources)))
+    return [
+        failures.get(row, outcome)
+        for (picks, failures), found in zip(asked, backend.collect(selections), strict=True)
+        for row, outcome in enumerate(_read_results(picks, found))
+    ]
 
 
 def _run_processors(logits: Tensor, picks: Sequence[Pick]) -> tuple[list[int], dict[int, SlotError]]:

@@ -1,7 +1,7 @@
 """The kernel interface on the CPU."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -93,3 +93,6 @@ class CpuBackend:
         self._select_job[0] = (count, logits.data_ptr(), logits.stride(0), logits.shape[1], *places)
         self.team.run(self._select_task)
         return PickResults(results, top, named)
+
+    def collect(self, selections: Sequence[PickResults]) -> list[PickResults]:
+        return list(selections)

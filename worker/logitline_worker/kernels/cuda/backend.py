@@ -1,6 +1,6 @@
 """The kernel interface on an NVIDIA GPU."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 import triton
@@ -10,7 +10,7 @@ from logitline_worker.kernels.cuda.cache import CudaCache, page_bytes
 from logitline_worker.kernels.cuda.device import open_device, room_for
 from logitline_worker.kernels.cuda.matmul import CudaMatrix, agreeing_tiles
 from logitline_worker.kernels.cuda.program import CudaProgram
-from logitline_worker.kernels.cuda.select import select
+from logitline_worker.kernels.cuda.select import Selected, collect, select
 from logitline_worker.kernels.interface import Activation, CacheShape
 from logitline_worker.kernels.picks import PickResults, PickTable
 from logitline_worker.scheduling.pages import PAGE_SIZE
@@ -76,8 +76,11 @@ class CudaBackend:
         with room_for("a step's attention: lower --step-tokens or --kv-tokens"):
             return CudaProgram(self.device, self._tiles, cache, rows)
 
-    def select(self, logits: Tensor, table: PickTable) -> PickResults:
+    def select(self, logits: Tensor, table: PickTable) -> Selected:
         return select(logits, table)
+
+    def collect(self, selections: Sequence[Selected]) -> list[PickResults]:
+        return collect(selections)
 
     def _take(self, values: Tensor, dtype: torch.dtype) -> Tensor:
         with room_for("the weights (an update needs room for the old and the new: lower --kv-tokens)"):

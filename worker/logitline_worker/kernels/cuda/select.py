@@ -3,7 +3,8 @@
 The table goes to the device as one array of 32-bit words, and all results come back as another.
 """
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -137,7 +138,12 @@ def _select(
         write_named(shown, softmax, named, out + named_logprobs_at + named_start, named_count)
 
 
-def select(logits: Tensor, table: PickTable) -> PickResults:
+class Selected(NamedTuple):
+    words: Tensor  # on the device: the results, then the top entries, then the named logprobs
+    splits: list[int]
+
+
+def select(logits: Tensor, table: PickTable) -> Selected:
     parts = [part.ravel().view(np.int32) for part in (table.picks, table.edits, table.masks, table.named_ids)]
     part_ends = np.cumsum([len(part) for part in parts]).tolist()
     sizes = (len(table.picks) * flat.RESULT.itemsize // 4, table.top_total * flat.TOP.itemsize // 4)
@@ -148,5 +154,15 @@ def select(logits: Tensor, table: PickTable) -> PickResults:
     lane_ids = triton.next_power_of_2(triton.cdiv(size, BLOCK.value))
     arguments = (logits, logits.stride(0), size, words, *part_ends[:3], out, *ends[:3], lane_ids)
     Launch(_select, (len(table.picks),), *arguments, num_warps=_WARPS)()
-    results, top, named = np.split(out[: ends[2]].cpu().numpy(), ends[:2])
-    return PickResults(results.view(flat.RESULT), top.view(flat.TOP), named.view(np.float32))
+    return Selected(out[: ends[2]], ends[:2])
+
+
+def collect(selections: Sequence[Selected]) -> list[PickResults]:
+    if not selections:
+        return []
+    words = torch.cat([selected.words for selected in selections]).cpu().numpy()
+    found = []
+    for selected in selections:
+        results, top, named, words = np.split(words, [*selected.splits, len(selected.words)])
+        found.append(PickResults(results.view(flat.RESULT), top.view(flat.TOP), named.view(np.float32)))
+    return found
