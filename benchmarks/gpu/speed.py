@@ -107,7 +107,7 @@ def selection_figures(backend, rows, vocabulary, repeats):
 
     def selecting(picks):
         table = build_table(picks, range(rows))
-        return lambda: backend.collect([backend.select(logits, table)])
+        return lambda: backend.collect([backend.select(logits, table)])[0]
 
     def stock_top():
         return [part.cpu() for part in logits.log_softmax(-1).topk(3)]

@@ -98,15 +98,16 @@ async def test_a_request_that_kills_replicas_fails_alone():
 
 async def test_a_reply_resumes_only_on_an_equal_replica_and_waits_up_to_the_deadline():
     with (
-        remote_engine("--step-delay", 0.01) as ours,
+        remote_engine("--step-delay", 0.1) as ours,
         remote_engine("--fingerprint", "other", "--ctx", 500) as other,
     ):
         groups = {"address": ours.address}, {"address": other.address}
-        async with running_fleet(*groups, replica_wait_seconds=0.3) as fleet:
-            await until(lambda: len(serving(fleet)) == 2)
+        async with running_fleet(groups[0], replica_wait_seconds=0.3) as fleet:
             ticket = fleet.submit(request(400))
             await anext(ticket)
-            assert ticket.fingerprint != "other"
+            # The other joins only now, or the request might have started on it.
+            await fleet.reconfigure(config_of(*groups, replica_wait_seconds=0.3))
+            await until(lambda: len(serving(fleet)) == 2)
             ours.kill()
             with pytest.raises(RequestError) as waited:
                 await read(ticket)
