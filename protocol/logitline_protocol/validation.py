@@ -29,6 +29,20 @@ _RANGES: dict[str, tuple[float, float]] = {
     "beams": (0, 1024),
     "length_penalty": (-32, 32),  # keeps length ** length_penalty within float64
 }
+_DEFAULTS = Params()
+_NOT_FOR_BEAMS = (
+    "top_k",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "frequency_penalty",
+    "presence_penalty",
+    "bias",
+    "allowed",
+    "processor",
+    "grammar_kind",
+    "mode",
+)
 
 
 def refusal(ready: Ready, begin: Begin) -> Error | None:
@@ -63,6 +77,10 @@ def _faults(begin: Begin) -> Iterator[str]:
         yield "bias names an id twice"
     if params.beams and (params.resume or not begin.max_new):
         yield "beams needs max_new of at least 1, and cannot resume"
+    if params.beams:
+        for key in _NOT_FOR_BEAMS:
+            if getattr(params, key) != getattr(_DEFAULTS, key):
+                yield f"beams search on raw logprobs, and cannot be combined with {key}"
     yield from _text_faults(params)
 
 

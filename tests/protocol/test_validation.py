@@ -82,6 +82,7 @@ def test_a_request_at_the_edge_is_served(declared, rest):
         "prompt_start=0",
         "prompt_start=3",
         "beams=2 resume=1",
+        *(f"beams=2 {key}" for key in ("top_k=2", "frequency_penalty=1", "allowed=1", "mode=scaled")),
         "beam_stops=a",
         "grammar=a",
         "salt=%ED%A0%80",

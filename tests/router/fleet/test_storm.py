@@ -25,9 +25,9 @@ def random_request(rng):
         "logprobs": rng.choice([None, 1]),
         "prompt_logprobs": rng.choice([None, 0]),
         "beams": rng.choice([0, 0, 0, 2]),
-        "allowed": (1, 2, 3, 4, 5),
         "stop_ids": (1,),
     }
+    params["allowed"] = () if params["beams"] else (1, 2, 3, 4, 5)
     max_new = rng.randint(bool(params["beams"]), 12)
     pairs = [(prompt, choice) for prompt in prompts for choice in range(2)]
     return [
