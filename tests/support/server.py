@@ -19,6 +19,7 @@ from pathlib import Path
 
 LOGITLINE = [sys.executable, "-m", "logitline"]
 FAKE_ENGINE = [sys.executable, "-m", "logitline_protocol.fake"]
+CALL_SECONDS = 120
 
 
 def fake_engines(*flags, **keys):
@@ -68,8 +69,8 @@ def to_toml(config):
 class Router:
     """A client of any running router."""
 
-    def __init__(self, url, key=None):
-        self.url, self.key = url, key
+    def __init__(self, url, key=None, timeout=CALL_SECONDS):
+        self.url, self.key, self.timeout = url, key, timeout
 
     def call(self, path, body=None, key=None):
         """GET, or POST if there is a body. Gives the status and the reply, decoded if it is JSON."""
@@ -78,7 +79,7 @@ class Router:
         data = None if body is None else json.dumps(body).encode()
         try:
             response = urllib.request.urlopen(
-                urllib.request.Request(self.url + path, data, headers), timeout=120
+                urllib.request.Request(self.url + path, data, headers), timeout=self.timeout
             )
         except urllib.error.HTTPError as error:
             response = error
@@ -98,7 +99,7 @@ class Server(Router):
     def __init__(self, folder, config, flags, env):
         self.config_path = Path(folder, "logitline.toml")
         self.write_config(config)
-        self.key = config.get("api_key")
+        self.key, self.timeout = config.get("api_key"), CALL_SECONDS
         self._log = Path(folder, "log")
         command = [*LOGITLINE, "serve", "--config", self.config_path, "--port", "0", *flags]
         with self._log.open("wb") as log:
