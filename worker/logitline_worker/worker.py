@@ -109,7 +109,7 @@ class Worker:
         )
 
     def flush(self) -> None:
-        self._scheduler.pool.flush()
+        self._runner.give_back(self._scheduler.pool.flush())
 
     def load(self, model: str, weight_version: str) -> None:
         self._runner.replace_weights(Checkpoint(model, report))

@@ -1,7 +1,13 @@
+import os
+import subprocess
+import sys
+
+from logitline_protocol.lines import Begin
 from logitline_worker.kernels.cpu import backend
 from logitline_worker.kernels.cpu.cache import page_bytes
 from logitline_worker.kernels.interface import CacheShape
-from tests.support.worker import cpu_backend
+from tests.support.tiny_model import VOCABULARY
+from tests.support.worker import Reply, alone, cpu_backend, make_worker, request
 
 
 def test_the_default_cache_fits_a_containers_memory_limit(tmp_path, monkeypatch):
@@ -11,3 +17,42 @@ def test_the_default_cache_fits_a_containers_memory_limit(tmp_path, monkeypatch)
     assert cpu_backend().affordable_pages(shape) == 10
     limit.write_text("max\n")
     assert cpu_backend().affordable_pages(shape) > 10
+
+
+def test_a_first_start_leaves_the_compiling_to_another_process(tmp_path):
+    program = f"from {backend.__name__} import CpuBackend; print(CpuBackend(1, print).compilations)"
+    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
+    *progress, compilations = subprocess.check_output(
+        [sys.executable, "-c", program], env=environment, text=True
+    ).splitlines()
+    assert [line.partition("once: ")[2] for line in progress] == [f"{n} of 10" for n in range(1, 11)]
+    assert compilations == "0"
+
+
+def test_a_large_vocabulary_is_read_in_fewer_rows_with_the_same_bits(tiny, monkeypatch):
+    assert cpu_backend().logit_rows(151_936) * 151_936 * 4 <= 40 << 20
+    begin = request(range(150), 12, seed=1, logprobs=2, prompt_logprobs=2)
+    expected = alone(make_worker(tiny), begin)
+    monkeypatch.setattr(backend, "_LOGIT_BYTES", 5 * 4 * VOCABULARY)
+    assert cpu_backend().logit_rows(VOCABULARY) == 5
+    assert alone(make_worker(tiny), begin) == expected
+
+
+def test_a_flush_gives_back_the_memory_of_idle_pages_but_not_of_running_ones(tiny):
+    worker, begin = make_worker(tiny), request(range(40), 20, seed=1, logprobs=2)
+    expected = alone(make_worker(tiny), begin)
+    # The running request gets the first two pages, and a finished one the next four.
+    worker.begin(begin)
+    worker.begin(Begin(1, 1, list(range(100, 220))))
+    lines = worker.step()
+    kv = worker._runner._cache.kv
+    assert [page.any() for page in kv[:7]] == [True] * 6 + [False]
+    worker.flush()
+    assert [page.any() for page in kv[:7]] == [True] * 2 + [False] * 5
+    while worker.busy:
+        lines += worker.step()
+    reply = Reply()
+    for line in lines:
+        if line.slot == begin.slot:
+            reply.take(line)
+    assert reply == expected

@@ -61,6 +61,9 @@ class Cache(Protocol):
     def copy(self, copies: Sequence[PageCopy]) -> None:
         """Copy the start of pages, one after another."""
 
+    def give_back(self, first: int) -> None:
+        """Nothing in the pages from `first` on is needed, so their memory may return to the system."""
+
 
 class Program(Protocol):
     """A list of kernels, recorded once and run for each step's rows."""
@@ -107,6 +110,9 @@ class Backend(Protocol):
     @property
     def cheap_rows(self) -> int:
         """Up to this many rows, a step waits for its weights and more rows cost little."""
+
+    def logit_rows(self, vocabulary: int) -> int:
+        """The rows of logits that may exist at a time."""
 
     def matrix(
         self,

@@ -10,7 +10,7 @@ from logitline_protocol.engine import LoadError
 from logitline_protocol.lines import Params
 from logitline_worker.kernels.interface import Backend, Span
 from logitline_worker.model.checkpoint import Checkpoint
-from logitline_worker.model.transformer import READ_ROWS, Transformer
+from logitline_worker.model.transformer import Transformer
 from logitline_worker.model.weights import load_weights
 from logitline_worker.progress import track
 from logitline_worker.sampling.pick import Draw, Outcome, Pick, Report
@@ -71,9 +71,12 @@ class Runner:
         unanswered = iter(picks)
         batches = (
             (self._transformer.read(spans), list(islice(unanswered, rows)))
-            for spans, rows in _in_batches(read, READ_ROWS)
+            for spans, rows in _in_batches(read, self._transformer.read_rows)
         )
         return select_batches(self._backend, batches)
+
+    def give_back(self, first_page: int) -> None:
+        self._cache.give_back(first_page)
 
     def _layer_numbers(self) -> Iterable[int]:
         return track(len(self._declared.windows), "loading weights")

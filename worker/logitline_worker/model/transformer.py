@@ -14,14 +14,13 @@ from logitline_worker.model.config import Architecture
 from logitline_worker.model.rope import rotary_table
 from logitline_worker.model.weights import Layer, ModelWeights
 
-READ_ROWS = 132  # bounds the logits that exist at a time
-
 
 class Transformer:
     def __init__(
         self, architecture: Architecture, weights: ModelWeights, backend: Backend, cache: Cache, rows: int
     ) -> None:
-        rows = max(rows, READ_ROWS)
+        self.read_rows = backend.logit_rows(architecture.vocabulary)
+        rows = max(rows, self.read_rows)
         queries = architecture.heads * architecture.head_size
         self._residual = backend.buffer(rows, architecture.hidden_size, precise=True)
         self._normed = backend.buffer(rows, architecture.hidden_size)
@@ -29,7 +28,7 @@ class Transformer:
         self._attended = backend.buffer(rows, queries)
         self._wide = backend.buffer(rows, architecture.intermediate_size)
         # The second half is for what custom processors make of the first.
-        self._logits = backend.buffer(2 * READ_ROWS, architecture.vocabulary, precise=True)
+        self._logits = backend.buffer(2 * self.read_rows, architecture.vocabulary, precise=True)
 
         rotary = None
         if architecture.rope:
@@ -51,7 +50,7 @@ class Transformer:
         self._project(program, *last)
         program.stash(self._residual, self._qkv)
 
-        self._read = program = backend.program(cache, READ_ROWS)
+        self._read = program = backend.program(cache, self.read_rows)
         program.unstash(self._residual, self._qkv)
         self._mix(program, *last)
         program.norm(self._residual, weights.final_norm, self._normed)
@@ -61,7 +60,7 @@ class Transformer:
         self._extend.run(spans)
 
     def read(self, spans: Sequence[Span]) -> Tensor:
-        """Logits for up to READ_ROWS positions, at the top of a buffer that the next call reuses."""
+        """Logits for up to `read_rows` positions, at the top of a buffer that the next call reuses."""
         self._read.run(spans)
         return self._logits
 

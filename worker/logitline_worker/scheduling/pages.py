@@ -123,9 +123,12 @@ class PagePool:
             else:
                 self._idle[page] = None
 
-    def flush(self) -> None:
+    def flush(self) -> int:
+        """Drop the pages that nobody uses. Returns the number from which on all pages are free."""
         while self._idle:
             self._evict()
+        self._free.sort(reverse=True)
+        return self.total - sum(number == self.total - 1 - place for place, number in enumerate(self._free))
 
     def _match(self, ids: list[int], salt: str) -> tuple[list[Page], Page | None, int]:
         """The full pages that start `ids`, then the page that shares most of the next and how much."""

@@ -47,7 +47,8 @@ ATTENTION = np.dtype(
             "head_size",
             "window",
             "rotary",
-            "cache",  # this layer's part
+            "cache",  # this layer's part of the first page
+            "page_stride",
             "page_floats",  # of one head's keys, or values
             "qkv",
             "qkv_stride",
@@ -94,9 +95,8 @@ def _prepare_head(job: Record, source: Pointer, position: int, scale: float, out
 @inline
 def _page(job: Record, rows: Record, row: int, head: int, position: int, part: int) -> int:
     """The address of the keys or values of the page that holds `position`."""
-    place: int = job.cache + 4 * job.page_floats * (
-        2 * (page_of(rows, row, position) * job.kv_heads + head) + part
-    )
+    page = page_of(rows, row, position)
+    place: int = job.cache + 4 * (page * job.page_stride + (2 * head + part) * job.page_floats)
     return place
 
 
@@ -126,9 +126,10 @@ def _visible(job: Record, position: int, block: int) -> tuple[int, int]:
 def _weigh(scores: Pointer, start: int, end: int, state: Pointer, gathered: Pointer, width: int) -> None:
     """Turn one query's scores into weights. `state` is its 16 sums of weights, then its maximum."""
     first = start - start % LANES
-    for edge in (first, end - 1 - (end - 1) % LANES):
-        numbers = lane_numbers(edge)
-        store(scores + edge, where((numbers >= start) & (numbers < end), load(scores + edge), -np.inf))
+    if start % LANES or end % LANES:
+        for edge in (first, end - 1 - (end - 1) % LANES):
+            numbers = lane_numbers(edge)
+            store(scores + edge, where((numbers >= start) & (numbers < end), load(scores + edge), -np.inf))
     highest = splat(state[LANES])
     for index in range(first, end, LANES):
         score = load(scores + index)
@@ -237,9 +238,12 @@ def attend(job: Record, rows: Record, item: int, scratch: Pointer) -> None:
                 _weigh(
                     by_position + query * _SCORE_STRIDE, start, end, state, gathered + query * width, width
                 )
-            weights, out = by_position + step * group * _SCORE_STRIDE, gathered + step * group * width
-            _gather(job, rows, row, head, group, weights, start, min(end, shared_start), out)
+            if start < shared_start:
+                weights, out = by_position + step * group * _SCORE_STRIDE, gathered + step * group * width
+                _gather(job, rows, row, head, group, weights, start, min(end, shared_start), out)
         _gather(job, rows, row, head, queries, by_position, shared_start, shared_end, gathered)
+        if shared_end == last_end:
+            continue
         for step in range(count):
             weights, out = by_position + step * group * _SCORE_STRIDE, gathered + step * group * width
             end = _visible(job, position + step, block)[1]

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from logitline_worker.kernels.cpu import attention, matmul, select
-from logitline_worker.kernels.cpu.build import Kernels
+from logitline_worker.kernels.cpu.build import load_kernels
 from logitline_worker.kernels.cpu.cache import CpuCache, page_bytes
 from logitline_worker.kernels.cpu.memory import Arena, address, allocate
 from logitline_worker.kernels.cpu.program import CpuMatrix, CpuProgram
+from logitline_worker.kernels.cpu.rows import ROW_BLOCK
 from logitline_worker.kernels.cpu.simd import LANES
 from logitline_worker.kernels.cpu.team import Team
 from logitline_worker.kernels.cpu.tile import PANEL
@@ -22,6 +23,7 @@ from logitline_worker.kernels.interface import Activation, CacheShape
 from logitline_worker.kernels.picks import RESULT, TOP, PickResults, PickTable
 
 _ACTIVATIONS = {None: matmul.IDENTITY, "silu": matmul.SILU, "gelu": matmul.GELU}
+_LOGIT_BYTES = 40 << 20
 _MOST_CACHE_BYTES = 4 << 30
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
@@ -33,7 +35,7 @@ class CpuBackend:
     cheap_rows = 8
 
     def __init__(self, threads: int, report: Callable[[str], None]) -> None:
-        self.kernels = Kernels(report)
+        self.kernels = load_kernels(report)
         self.team = Team(threads, self.kernels.lead, self.kernels.help)
         self.team.reserve_scratch(max(matmul.SCRATCH_FLOATS, select.SCRATCH_FLOATS))
         self._arena = Arena()
@@ -44,6 +46,9 @@ class CpuBackend:
     @property
     def compilations(self) -> int:
         return self.kernels.counter.count
+
+    def logit_rows(self, vocabulary: int) -> int:
+        return min(max(_LOGIT_BYTES // (4 * vocabulary), 1), ROW_BLOCK)
 
     def matrix(
         self,

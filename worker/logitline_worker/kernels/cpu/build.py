@@ -2,8 +2,11 @@
 
 import hashlib
 import os
+import subprocess
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -91,3 +94,23 @@ class Kernels:
         if not any(self._folder.glob(f"*/*.{function.__name__}-*.nbi")):
             self._report(f"compiling kernels for this processor, once: {self._started} of {_KERNEL_COUNT}")
         return compiler(function)
+
+
+def load_kernels(report: Callable[[str], None]) -> Kernels:
+    """Another process does any compiling, because the compiler keeps some 70 MB for good."""
+    if len(list(_cache_folder().glob("*/*.nbi"))) < _KERNEL_COUNT:
+        # If it fails, the kernels are compiled here, where the error is seen.
+        with subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            text=True,
+        ) as compiler:
+            for line in compiler.stdout or ():
+                report(line.rstrip())
+    return Kernels(report)
+
+
+if __name__ == "__main__":
+    Kernels(partial(print, flush=True))

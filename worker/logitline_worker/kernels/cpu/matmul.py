@@ -51,7 +51,8 @@ MATMUL = np.dtype(
     ]
 )
 
-# Inputs unpacked at a time. A few rows want them in the L1 cache; many rows want long chains.
+# Inputs unpacked at a time. A few rows want them in the L1 cache, as words; many rows want long chains, and
+# floats that they need not widen tile by tile.
 _SHALLOW, _DEEP, _FEW_ROWS = 192, 768, 36
 _STREAM_AHEAD = 2048
 SCRATCH_FLOATS = (_DEEP + ROW_BLOCK) * PANEL
@@ -117,11 +118,13 @@ def _many_rows(job: Record, panel: int, count: int, x: Pointer, sums: Pointer, s
         ahead = panel_address(weights, panel, start + depth)
         following = min(chunk, weights.inputs - (start + depth) % weights.inputs)
         size = panel_address(weights, panel, start + depth + following) - ahead
-        if weights.bits == PACKED:
-            escape = unpack(weights, panel, start, depth, escape, words)
+        if weights.bits == PACKED and count <= _FEW_ROWS:
+            escape = unpack(weights, panel, start, depth, escape, words, ahead)
+            fetched = min(depth // UNIT * CACHE_LINE, size)
+            ahead, size = ahead + fetched, size - fetched
             multiply(count, x + start, stride, words, depth, sums, PANEL, start == 0, ahead, size)
         else:
-            values = widen(weights, panel, start, depth, scratch)
+            values, escape = widen(weights, panel, start, depth, escape, scratch)
             multiply(count, x + start, stride, values, depth, sums, PANEL, start == 0, ahead, size)
 
 

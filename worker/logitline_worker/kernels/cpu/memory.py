@@ -11,12 +11,24 @@ CACHE_LINE = 64
 _ARENA_BYTES = 64 << 20
 
 
-def allocate(shape: tuple[int, ...], dtype: DTypeLike, *, huge: bool = False) -> NDArray[Any]:
+def reserve(size: int, *, huge: bool) -> mmap.mmap:
     """Zeros that take up memory only once they are written. Huge pages suit what is streamed."""
-    count = math.prod(shape)
-    block = mmap.mmap(-1, max(count * np.dtype(dtype).itemsize, 1), flags=mmap.MAP_PRIVATE)
+    block = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
     if huge and hasattr(mmap, "MADV_HUGEPAGE"):
         block.madvise(mmap.MADV_HUGEPAGE)
+    return block
+
+
+def release(block: mmap.mmap, start: int) -> None:
+    """Return the memory from byte `start` on to the system, until it is written again."""
+    start += -start % mmap.PAGESIZE
+    if start < len(block):
+        block.madvise(mmap.MADV_DONTNEED, start)
+
+
+def allocate(shape: tuple[int, ...], dtype: DTypeLike, *, huge: bool = False) -> NDArray[Any]:
+    count = math.prod(shape)
+    block = reserve(count * np.dtype(dtype).itemsize, huge=huge)
     return np.frombuffer(block, dtype, count).reshape(shape)
 
 

@@ -82,15 +82,17 @@ class CpuProgram:
     def _add_attention(
         self, kernel: Kernel, count: str, attention: Attention, norm: Norm | None, qkv: Tensor, out: Tensor
     ) -> None:
-        shape, layer = self._cache.shape, self._cache.kv[attention.layer]
+        shape, layer = self._cache.shape, self._cache.kv[0, attention.layer]
         heads = (shape.heads, shape.kv_heads, shape.head_size, attention.window, _pointer(attention.rotary))
-        fields = (_norm_fields(norm), *heads, address(layer), layer.shape[-1], *_strided(qkv), *_strided(out))
+        pages = (address(layer), self._cache.page_stride, layer.shape[-1])
+        fields = (_norm_fields(norm), *heads, *pages, *_strided(qkv), *_strided(out))
         self._add(kernel, count, shape.kv_heads, fields, attention, qkv, out)
 
     def _add_stash(self, residual: Tensor, qkv: Tensor, restore: bool) -> None:
         stash, hidden = self._cache.stash, self._cache.shape.hidden_size
         for tensor, part in (residual, stash[..., :hidden]), (qkv, stash[..., hidden:]):
-            fields = (restore, *_strided(tensor), part.shape[-1], address(part), stash.shape[-1])
+            pages = (address(part), self._cache.page_stride, stash.shape[-1])
+            fields = (restore, *_strided(tensor), part.shape[-1], *pages)
             self._add(self._kernels.stash, "groups", 1, fields, tensor)
 
     def _add(

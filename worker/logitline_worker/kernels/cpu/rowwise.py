@@ -9,37 +9,28 @@ from logitline_worker.kernels.cpu.simd import (
     LANES,
     Pointer,
     Record,
-    address_of,
     float32,
     float64,
     floats,
     fma,
     int32s,
     int64,
-    lane,
     lane_sum,
     load,
     routine,
     splat,
-    splat_int,
     store,
 )
 from logitline_worker.kernels.cpu.tile import PANEL
-from logitline_worker.kernels.cpu.weights import (
-    PACKED,
-    WEIGHTS,
-    first_escape,
-    high_outputs,
-    low_outputs,
-    unpack,
-    widen,
-)
+from logitline_worker.kernels.cpu.weights import WEIGHTS, first_escape, widen
 from logitline_worker.scheduling.pages import PAGE_SIZE
 
 NORM = np.dtype([("weight", "i8"), ("bias", "i8"), ("width", "i8"), ("epsilon", "f8")])
 NORM_ROWS = np.dtype([("norm", NORM)] + [(name, "i8") for name in ("x", "x_stride", "out", "out_stride")])
 EMBED = np.dtype([("table", WEIGHTS)] + [(name, "i8") for name in ("by_position", "out", "out_stride")])
-STASH = np.dtype([(name, "i8") for name in ("restore", "x", "x_stride", "width", "stash", "stash_stride")])
+STASH = np.dtype(
+    [(name, "i8") for name in ("restore", "x", "x_stride", "width", "stash", "page_stride", "stash_stride")]
+)
 
 _EMBED_CHUNK = 64
 
@@ -74,28 +65,21 @@ def embed(job: Record, rows: Record, item: int, scratch: Pointer) -> None:
     for row in rows_of_group(rows, item):
         entry = int64(int32s(rows.positions if job.by_position else rows.tokens)[row])
         panel, column = divmod(entry, PANEL)
-        escape, words, values = first_escape(table, panel), int32s(address_of(scratch)), scratch
+        escape = first_escape(table, panel)
         for start in range(0, table.inputs, _EMBED_CHUNK):
             count = min(_EMBED_CHUNK, table.inputs - start)
-            if table.bits == PACKED:
-                escape = unpack(table, panel, start, count, escape, words)
-            else:
-                values = widen(table, panel, start, count, scratch)
+            values, escape = widen(table, panel, start, count, escape, scratch)
             out = floats(job.out) + row * job.out_stride + start
             for index in range(count):
-                if table.bits == PACKED:
-                    word = splat_int(words[index * LANES + column % LANES])
-                    value = lane(low_outputs(word) if column < LANES else high_outputs(word), 0)
-                else:
-                    value = values[index * PANEL + column]
+                value = values[index * PANEL + column]
                 out[index] = out[index] + value if job.by_position else value
 
 
 def stash(job: Record, rows: Record, item: int, scratch: Pointer) -> None:
     for row in rows_of_group(rows, item):
         position = int32s(rows.positions)[row]
-        slot = page_of(rows, row, position) * PAGE_SIZE + position % PAGE_SIZE
-        live, kept = floats(job.x) + row * job.x_stride, floats(job.stash) + slot * job.stash_stride
+        place = page_of(rows, row, position) * job.page_stride + position % PAGE_SIZE * job.stash_stride
+        live, kept = floats(job.x) + row * job.x_stride, floats(job.stash) + place
         source, target = (kept, live) if job.restore else (live, kept)
         for index in range(0, job.width, LANES):
             store(target + index, load(source + index))

@@ -9,6 +9,7 @@ call has the same bits, so callers may cut the depth wherever it suits the cache
 column i + 16 in their high half.
 """
 
+from itertools import product
 from typing import Any
 
 from llvmlite import ir
@@ -16,6 +17,7 @@ from numba import types
 from numba.core import cgutils
 
 from logitline_worker.kernels.cpu.host import WIDE_REGISTERS
+from logitline_worker.kernels.cpu.memory import CACHE_LINE
 from logitline_worker.kernels.cpu.simd import (
     FLOATS,
     I32,
@@ -37,6 +39,9 @@ PANEL = 2 * LANES
 # The sums must stay in registers: AVX-512 has 32 that hold a vector each, AVX2 16 that hold half of one.
 # A tile taller than _WHOLE_PANEL_ROWS takes the panel's two vectors in two passes.
 TILE_ROWS, _WHOLE_PANEL_ROWS = (8, 8) if WIDE_REGISTERS else (6, 2)
+# A core that is shared with another thread has few instructions to spare beside the FMAs. So a turn of the
+# loop, with its count and its prefetch, takes this many steps of the depth, unless prefetches must be denser.
+_LONG_TURN = 4
 
 
 def _emit_columns(builder: Any, b: Any, step: Any, column: int) -> Any:
@@ -50,7 +55,7 @@ def _emit_columns(builder: Any, b: Any, step: Any, column: int) -> Any:
     return builder.bitcast(builder.shl(words, emit_splat(builder, I32(16))), FLOATS.llvm)
 
 
-def _emit_pass(builder: Any, rows: int, columns: list[int], values: list[Any]) -> Any:
+def _emit_pass(builder: Any, rows: int, columns: list[int], turn: int, values: list[Any]) -> Any:
     """Run the whole depth for the vectors of b that start at `columns`; returns the next prefetch."""
     a, a_stride, b, depth, c, c_stride, fresh, ahead, ahead_step = values
     places = {
@@ -64,36 +69,43 @@ def _emit_pass(builder: Any, rows: int, columns: list[int], values: list[Any]) -
             builder.store(emit_load(builder, place, FLOATS.llvm), sums[key])
     a_rows = [builder.gep(a, [builder.mul(a_stride, I64(row))]) for row in range(rows)]
     next_ahead = cgutils.alloca_once_value(builder, ahead)
-    with cgutils.for_range(builder, depth) as loop:
-        vectors = {column: _emit_columns(builder, b, loop.index, column) for column in columns}
-        for _ in columns:
-            emit_prefetch(builder, address := builder.load(next_ahead))
-            builder.store(builder.add(address, ahead_step), next_ahead)
+
+    def emit_step(step: Any) -> None:
+        vectors = {column: _emit_columns(builder, b, step, column) for column in columns}
         for row in range(rows):
-            factor = emit_splat(builder, builder.load(builder.gep(a_rows[row], [loop.index])))
+            factor = emit_splat(builder, builder.load(builder.gep(a_rows[row], [step])))
             for column in columns:
                 total = sums[row, column]
                 builder.store(emit_fma(builder, factor, vectors[column], builder.load(total)), total)
+
+    with cgutils.for_range_slice(builder, I64(0), depth, I64(turn)) as (first, _):
+        for _ in columns:
+            emit_prefetch(builder, address := builder.load(next_ahead))
+            builder.store(builder.add(address, ahead_step), next_ahead)
+        for offset in range(turn):
+            emit_step(builder.add(first, I64(offset)))
     for key, place in places.items():
         emit_store(builder, place, builder.load(sums[key]))
     return builder.load(next_ahead)
 
 
-def _pass_function(module: ir.Module, rows: int, columns: list[int], values: list[Any]) -> ir.Function:
-    """A function of its own: inlined, the passes would crowd each other's pointers out of the registers."""
-    signature = ir.FunctionType(I64, [value.type for value in values])
-    function = ir.Function(module, signature, module.get_unique_name("tile_pass"))
-    function.linkage = "internal"
-    function.attributes.add("noinline")
-    builder = ir.IRBuilder(function.append_basic_block())
-    builder.ret(_emit_pass(builder, rows, columns, list(function.args)))
-    return function
+def _emit_tile(builder: Any, rows: int, turn: int, values: list[Any]) -> None:
+    """Each pass is a function: inlined, they would crowd each other's pointers out of the registers."""
+    module, signature = builder.module, ir.FunctionType(I64, [value.type for value in values])
+    for columns in [[0, LANES]] if rows <= _WHOLE_PANEL_ROWS else [[0], [LANES]]:
+        function = ir.Function(module, signature, module.get_unique_name("tile_pass"))
+        function.linkage = "internal"
+        function.attributes.add("noinline")
+        body = ir.IRBuilder(function.append_basic_block())
+        body.ret(_emit_pass(body, rows, columns, turn, list(function.args)))
+        values[-2] = builder.call(function, values)
 
 
 @instruction
 def _tile(
     context: Any,
     rows: Any,
+    turn: Any,
     a: Any,
     a_stride: Any,
     b: Any,
@@ -106,18 +118,17 @@ def _tile(
 ) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         done = builder.append_basic_block()
-        switch = builder.switch(arguments[0], done)
-        for height in range(1, TILE_ROWS + 1):
-            switch.add_case(I64(height), block := builder.append_basic_block())
+        height, steps, *values = arguments
+        switch = builder.switch(builder.add(builder.mul(height, I64(_LONG_TURN)), steps), done)
+        for height, steps in product(range(1, TILE_ROWS + 1), (1, _LONG_TURN)):
+            switch.add_case(I64(height * _LONG_TURN + steps), block := builder.append_basic_block())
             builder.position_at_end(block)
-            values = list(arguments[1:])
-            for columns in [[0, LANES]] if height <= _WHOLE_PANEL_ROWS else [[0], [LANES]]:
-                values[-2] = builder.call(_pass_function(builder.module, height, columns, values), values)
+            _emit_tile(builder, height, steps, values.copy())
             builder.branch(done)
         builder.position_at_end(done)
 
     size = types.int64
-    return types.void(size, a, size, b, size, c, size, types.boolean, size, size), emit
+    return types.void(size, size, a, size, b, size, c, size, types.boolean, size, size), emit
 
 
 @routine
@@ -136,14 +147,13 @@ def multiply(
     """`fresh` starts the sums at 0. Meanwhile `ahead_bytes` at address `ahead` are prefetched, evenly,
     so that memory works while the FMA units do."""
     tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
-    slots = 2 * depth * tiles
-    step = (ahead_bytes + slots - 1) // slots
-    row = 0
+    sparse = depth % _LONG_TURN == 0 and ahead_bytes * _LONG_TURN <= 2 * depth * tiles * CACHE_LINE
+    turn = _LONG_TURN if sparse else 1
+    prefetches = 2 * depth // turn  # in one tile
+    step = -(-ahead_bytes // (tiles * prefetches))
+    # Even heights, because a last tile of one row would wait on its own FMAs.
+    lowest, taller = divmod(rows, tiles)
     for tile in range(tiles):
-        # Even heights, because a last tile of one row would wait on its own FMAs.
-        height = (rows - row) // (tiles - tile)
-        start = ahead + min(tile * 2 * depth * step, ahead_bytes)
-        _tile(
-            height, a + row * a_stride, a_stride, b, depth, c + row * c_stride, c_stride, fresh, start, step
-        )
-        row += height
+        height = lowest + (tile < taller)
+        _tile(height, turn, a, a_stride, b, depth, c, c_stride, fresh, ahead, step)
+        a, c, ahead = a + height * a_stride, c + height * c_stride, ahead + prefetches * step

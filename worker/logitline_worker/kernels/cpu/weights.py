@@ -152,15 +152,17 @@ def high_outputs(words: Vec) -> Vec:
 
 
 @routine
-def unpack(weights: Record, panel: int, start: int, count: int, escape: int, out: Pointer) -> int:
+def unpack(weights: Record, panel: int, start: int, count: int, escape: int, out: Pointer, ahead: int) -> int:
     """Write inputs start to start + count of a packed panel as plain words [count, 16].
 
-    Returns the `escape` to pass on for the inputs that follow.
+    For each unit, one cache line is prefetched from `ahead` on. Returns the `escape` to pass on for the
+    inputs that follow.
     """
     base = int32s(weights.bases)[panel]
     first = (panel * weights.inputs + start) // UNIT
     for unit in range(count // UNIT):
         a, b, c, d, escape = unpack_unit(weights, first + unit, base, escape)
+        prefetch(ahead + unit * CACHE_LINE)
         target = out + unit * UNIT * LANES
         store(target, a)
         store(target + LANES, b)
@@ -169,12 +171,31 @@ def unpack(weights: Record, panel: int, start: int, count: int, escape: int, out
     return escape
 
 
+@inline
+def _store_floats(out: Pointer, words: Vec) -> None:
+    store(out, low_outputs(words))
+    store(out + LANES, high_outputs(words))
+
+
 @routine
-def widen(weights: Record, panel: int, start: int, count: int, out: Pointer) -> Pointer:
-    """Where those inputs of any other panel lie as float32 [count, 32]: in place, or at `out`."""
+def widen(
+    weights: Record, panel: int, start: int, count: int, escape: int, out: Pointer
+) -> tuple[Pointer, int]:
+    """Where those inputs of any panel lie as float32 [count, 32], in place or at `out`; and the `escape`."""
     place = panel_address(weights, panel, start)
-    if CONVERTS_HALVES and weights.bits == HALF:
+    if weights.bits == PACKED:
+        base = int32s(weights.bases)[panel]
+        first = (panel * weights.inputs + start) // UNIT
+        for unit in range(count // UNIT):
+            a, b, c, d, escape = unpack_unit(weights, first + unit, base, escape)
+            target = out + unit * UNIT * PANEL
+            _store_floats(target, a)
+            _store_floats(target + PANEL, b)
+            _store_floats(target + 2 * PANEL, c)
+            _store_floats(target + 3 * PANEL, d)
+    elif CONVERTS_HALVES and weights.bits == HALF:
         for index in range(0, count * PANEL, LANES):
             store(out + index, load_halves(place + 2 * index))
-        return out
-    return floats(place)
+    else:
+        return floats(place), escape
+    return out, escape

@@ -21,6 +21,7 @@ _VERSION = 1
 _WORKING_BYTES = 3 << 30
 # The pool's bookkeeping is on the host, and a small model would fill a GPU with millions of pages.
 _MOST_PAGES = (1 << 22) // PAGE_SIZE
+_LOGIT_ROWS = 132
 
 
 class CudaBackend:
@@ -37,6 +38,9 @@ class CudaBackend:
         self._weight_bytes = 0
         triton.knobs.runtime.jit_cache_hook = self._note_compilation
         self._tiles = agreeing_tiles(self.dtype, self.device.place)
+
+    def logit_rows(self, vocabulary: int) -> int:
+        return _LOGIT_ROWS
 
     def matrix(
         self,

@@ -22,6 +22,9 @@ class CudaCache:
             for stash in self.residuals, self.queries:
                 stash[target, :positions] = stash[source, :positions]
 
+    def give_back(self, first: int) -> None:
+        """The cache keeps its memory, because captured graphs hold its addresses."""
+
 
 def page_bytes(shape: CacheShape, dtype: torch.dtype) -> int:
     page = CudaCache(shape, 1, dtype, torch.device("meta"))
