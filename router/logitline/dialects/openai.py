@@ -169,6 +169,7 @@ class OpenAICall(Call):
             beams=body.n if beams else 0,
             length_penalty=body.length_penalty,
             beam_stops=stops if beams else (),
+            beam_specials="spell" if beams and stops and not body.skip_special_tokens else "skip",
             salt=body.cache_salt,
         )
         text = TextRules(stops, body.include_stop_str_in_output, body.skip_special_tokens)

@@ -20,13 +20,17 @@ class Vocabulary:
 
     @cached_property
     def spelled(self) -> list[bytes]:
-        """What each id adds to a reply's text. A special token adds nothing."""
-        tokenizer = self._tokenizer()
-        table = token_bytes(tokenizer)
-        for token, added in tokenizer.get_added_tokens_decoder().items():
+        """What each id adds to a reply's text."""
+        table = token_bytes(self._tokenizer())
+        return table + [b""] * (self.size - len(table))
+
+    @cached_property
+    def spelled_without_specials(self) -> list[bytes]:
+        table = self.spelled.copy()
+        for token, added in self._tokenizer().get_added_tokens_decoder().items():
             if added.special:
                 table[token] = b""
-        return table + [b""] * (self.size - len(table))
+        return table
 
     @cached_property
     def for_grammars(self) -> llguidance.LLTokenizer:
