@@ -28,7 +28,7 @@ class Load(NamedTuple):
         return self.prompt + self.output - 1
 
 
-# In order of their KV, so that the worker's peak is each load's own.
+# In order of their KV, so that each peak holds that load's KV. Logits, once touched, stay in later peaks.
 LOADS = [Load(1, 1000, 1), Load(16, 32, 32), Load(1, 2000, 1, True), Load(1, 8000, 1), Load(160, 32, 32)]
 LARGE_MODEL_LOADS = [Load(1, 8, 64), Load(1, 512, 1), Load(1, 512, 1, True), Load(16, 8, 32)]
 

@@ -10,6 +10,7 @@ Mode = Literal["raw", "scaled", "processed"]
 LogprobSupport = Literal["all", "first", "none"]
 GrammarKind = Literal["json_schema", "regex", "choice"]
 Reason = Literal["length", "stop", "cancel"]
+Specials = Literal["skip", "spell"]
 Feature = Literal["exact", "prompt", "ids", "beams", "grammar", "flush", "load"]
 ErrorCode = Literal["invalid", "grammar", "processor", "numeric", "draining", "version", "internal"]
 
@@ -49,7 +50,7 @@ class Params(Struct, frozen=True, kw_only=True):
     beams: int = 0  # the width of a beam search; 0 samples
     length_penalty: float = 1.0
     beam_stops: tuple[str, ...] = ()  # texts that finish a beam, which only the search can act on
-    beam_specials: Literal["skip", "spell"] = "skip"  # special tokens, in the text that beam_stops see
+    beam_specials: Specials = "skip"  # special tokens, in the text that beam_stops see
 
     resume: int = 0  # the last so many ids are output that was already delivered
     salt: str = ""  # requests share cached pages only under an equal salt

@@ -92,6 +92,8 @@ def _text_faults(params: Params) -> Iterator[str]:
         yield "grammar needs grammar_kind"
     if "" in params.beam_stops or (params.beam_stops and not params.beams):
         yield "beam_stops needs beams, and no text in it may be empty"
+    if params.beam_specials != _DEFAULTS.beam_specials and not params.beam_stops:
+        yield "beam_specials needs beam_stops"
     if params.processor_params:
         try:
             msgspec.json.decode(params.processor_params, type=dict)

@@ -92,6 +92,7 @@ params = st.builds(
     grammar_kind=st.sampled_from([None, "regex"]),
     grammar=texts,
     beam_stops=st.lists(texts, max_size=3).map(tuple),
+    beam_specials=st.sampled_from(["skip", "spell"]),
     salt=texts,
 )
 

@@ -84,6 +84,7 @@ def test_a_request_at_the_edge_is_served(declared, rest):
         "beams=2 resume=1",
         *(f"beams=2 {key}" for key in ("top_k=2", "frequency_penalty=1", "allowed=1", "mode=scaled")),
         "beam_stops=a",
+        "beam_specials=spell",
         "grammar=a",
         "salt=%ED%A0%80",
         "processor_params=%5B%5D",

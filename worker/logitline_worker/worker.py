@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass, field
 
-from logitline_protocol.lines import Begin, Done, Error, Feature, Params, Ready, Reason, SlotLine, Status
+from logitline_protocol.lines import Begin, Done, Error, Feature, Ready, Reason, SlotLine, Specials, Status
 from logitline_worker.jobs.beam_search import BeamSearch
 from logitline_worker.jobs.beams import Beams
 from logitline_worker.jobs.generation import Generation
@@ -109,7 +109,10 @@ class Worker:
         )
 
     def flush(self) -> None:
-        self._runner.give_back(self._scheduler.pool.flush())
+        pool = self._scheduler.pool
+        pool.flush()
+        for pages in pool.free_runs():
+            self._runner.give_back(pages)
 
     def load(self, model: str, weight_version: str) -> None:
         self._runner.replace_weights(Checkpoint(model, report))
@@ -158,7 +161,7 @@ class Worker:
         if ending(request, request.ids):
             return Job(request, self._scheduler)
         if params.beams:
-            spelled = self._spelled(params) if params.beam_stops else []
+            spelled = self._spelled(params.beam_specials) if params.beam_stops else []
             return Beams(request, self._scheduler, BeamSearch(params, request.max_new, spelled))
         processor = None
         if name := params.processor:
@@ -168,12 +171,10 @@ class Worker:
             request, self._scheduler, Sampler(params, prompt, self.ready.vocab, grammar, processor)
         )
 
-    def _spelled(self, params: Params) -> list[bytes]:
+    def _spelled(self, specials: Specials) -> list[bytes]:
         if self._vocabulary is None:
             raise SlotError("invalid", "beams with stop strings need the model's tokenizer.json")
-        if params.beam_specials == "spell":
-            return self._vocabulary.spelled
-        return self._vocabulary.spelled_without_specials
+        return self._vocabulary.spelled[specials]
 
     def _picks_for(self, work: Work) -> list[Pick] | SlotError:
         try:

@@ -2,6 +2,9 @@ import os
 import subprocess
 import sys
 
+import pytest
+
+from logitline_protocol.engine import LoadError
 from logitline_protocol.lines import Begin
 from logitline_worker.kernels.cpu import backend
 from logitline_worker.kernels.cpu.cache import page_bytes
@@ -29,6 +32,13 @@ def test_a_first_start_leaves_the_compiling_to_another_process(tmp_path):
     assert compilations == "0"
 
 
+def test_a_kernel_cache_that_cannot_be_written_is_named(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    with pytest.raises(LoadError, match=r"kernels cannot be kept in .*file/logitline.*XDG_CACHE_HOME"):
+        backend.CpuBackend(1, print)
+
+
 def test_a_large_vocabulary_is_read_in_fewer_rows_with_the_same_bits(tiny, monkeypatch):
     assert cpu_backend().logit_rows(151_936) * 151_936 * 4 <= 40 << 20
     begin = request(range(150), 12, seed=1, logprobs=2, prompt_logprobs=2)
@@ -41,14 +51,15 @@ def test_a_large_vocabulary_is_read_in_fewer_rows_with_the_same_bits(tiny, monke
 def test_a_flush_gives_back_the_memory_of_idle_pages_but_not_of_running_ones(tiny):
     worker, begin = make_worker(tiny), request(range(40), 20, seed=1, logprobs=2)
     expected = alone(make_worker(tiny), begin)
-    # The running request gets the first two pages, and a finished one the next four.
+    # The running request gets two pages between those of two that finish.
+    worker.begin(Begin(1, 1, list(range(100, 160))))
     worker.begin(begin)
-    worker.begin(Begin(1, 1, list(range(100, 220))))
+    worker.begin(Begin(2, 1, list(range(200, 260))))
     lines = worker.step()
     kv = worker._runner._cache.kv
     assert [page.any() for page in kv[:7]] == [True] * 6 + [False]
     worker.flush()
-    assert [page.any() for page in kv[:7]] == [True] * 2 + [False] * 5
+    assert [page.any() for page in kv[:7]] == [False] * 2 + [True] * 2 + [False] * 3
     while worker.busy:
         lines += worker.step()
     reply = Reply()

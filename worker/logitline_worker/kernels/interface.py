@@ -61,8 +61,8 @@ class Cache(Protocol):
     def copy(self, copies: Sequence[PageCopy]) -> None:
         """Copy the start of pages, one after another."""
 
-    def give_back(self, first: int) -> None:
-        """Nothing in the pages from `first` on is needed, so their memory may return to the system."""
+    def give_back(self, pages: range) -> None:
+        """Nothing in these pages is needed, so their memory may return to the system."""
 
 
 class Program(Protocol):
@@ -112,7 +112,7 @@ class Backend(Protocol):
         """Up to this many rows, a step waits for its weights and more rows cost little."""
 
     def logit_rows(self, vocabulary: int) -> int:
-        """The rows of logits that may exist at a time."""
+        """The most positions whose logits are computed at a time."""
 
     def matrix(
         self,

@@ -75,8 +75,8 @@ class Runner:
         )
         return select_batches(self._backend, batches)
 
-    def give_back(self, first_page: int) -> None:
-        self._cache.give_back(first_page)
+    def give_back(self, pages: range) -> None:
+        self._cache.give_back(pages)
 
     def _layer_numbers(self) -> Iterable[int]:
         return track(len(self._declared.windows), "loading weights")

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
+from logitline_protocol.lines import Specials
 from logitline_protocol.vocabulary import token_bytes
 from logitline_worker.sampling.pick import SlotError
 
@@ -19,18 +20,16 @@ class Vocabulary:
         self._file, self.size, self._end_ids = tokenizer_file, size, end_ids
 
     @cached_property
-    def spelled(self) -> list[bytes]:
-        """What each id adds to a reply's text."""
-        table = token_bytes(self._tokenizer())
-        return table + [b""] * (self.size - len(table))
-
-    @cached_property
-    def spelled_without_specials(self) -> list[bytes]:
-        table = self.spelled.copy()
-        for token, added in self._tokenizer().get_added_tokens_decoder().items():
+    def spelled(self) -> dict[Specials, list[bytes]]:
+        """What each id adds to a reply's text, for each way to treat special tokens."""
+        tokenizer = self._tokenizer()
+        whole = token_bytes(tokenizer)
+        whole += [b""] * (self.size - len(whole))
+        plain = whole.copy()
+        for token, added in tokenizer.get_added_tokens_decoder().items():
             if added.special:
-                table[token] = b""
-        return table
+                plain[token] = b""
+        return {"skip": plain, "spell": whole}
 
     @cached_property
     def for_grammars(self) -> llguidance.LLTokenizer:

@@ -123,12 +123,17 @@ class PagePool:
             else:
                 self._idle[page] = None
 
-    def flush(self) -> int:
-        """Drop the pages that nobody uses. Returns the number from which on all pages are free."""
+    def flush(self) -> None:
         while self._idle:
             self._evict()
         self._free.sort(reverse=True)
-        return self.total - sum(number == self.total - 1 - place for place, number in enumerate(self._free))
+
+    def free_runs(self) -> list[range]:
+        """The free pages, as runs of consecutive numbers."""
+        free = set(self._free)
+        starts = sorted(number for number in free if number - 1 not in free)
+        stops = sorted(number + 1 for number in free if number + 1 not in free)
+        return list(map(range, starts, stops))
 
     def _match(self, ids: list[int], salt: str) -> tuple[list[Page], Page | None, int]:
         """The full pages that start `ids`, then the page that shares most of the next and how much."""

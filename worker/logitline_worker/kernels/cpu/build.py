@@ -4,6 +4,7 @@ import hashlib
 import os
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -12,11 +13,13 @@ from typing import Any
 
 import numba
 import numpy as np
+from llvmlite.binding import get_host_cpu_name
 from numba import types
 from numba.core import event
 
+from logitline_protocol.engine import LoadError
 from logitline_worker.kernels.cpu import attention, matmul, rowwise, select, team, weights
-from logitline_worker.kernels.cpu.host import WIDE_REGISTERS
+from logitline_worker.kernels.cpu.host import FEATURES, WIDE_REGISTERS
 from logitline_worker.kernels.cpu.rows import ROWS
 from logitline_worker.kernels.cpu.simd import OPTIONS
 
@@ -47,7 +50,9 @@ def _cache_folder() -> Path:
         package / "kernels/picks.py",
         package / "scheduling/pages.py",
     ]
-    target = (numba.__version__, numba.config.CPU_NAME, WIDE_REGISTERS)
+    # Numba keeps a copy for each of these. With a folder for each, a full folder is a usable one.
+    installation = (package, sys.version, numba.__version__)
+    target = (*installation, numba.config.CPU_NAME or get_host_cpu_name(), sorted(FEATURES), WIDE_REGISTERS)
     digest = hashlib.sha256(b"".join(map(Path.read_bytes, sources)) + repr(target).encode())
     return (
         Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
@@ -98,8 +103,17 @@ class Kernels:
 
 def load_kernels(report: Callable[[str], None]) -> Kernels:
     """Another process does any compiling, because the compiler keeps some 70 MB for good."""
-    if len(list(_cache_folder().glob("*/*.nbi"))) < _KERNEL_COUNT:
-        # If it fails, the kernels are compiled here, where the error is seen.
+    folder = _cache_folder()
+    try:
+        # Numba would quietly use a folder of its own choice, and later load stale kernels from it.
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise LoadError(
+            f"kernels cannot be kept in {folder} ({error.strerror}): set XDG_CACHE_HOME to a writable folder"
+        ) from None
+    if len(list(folder.glob("*/*.nbi"))) < _KERNEL_COUNT:
+        # If compiling fails there, the kernels are compiled here, where the error is seen.
         with subprocess.Popen(
             [sys.executable, "-P", "-m", __name__],
             stdin=subprocess.DEVNULL,

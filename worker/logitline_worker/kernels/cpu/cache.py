@@ -44,5 +44,6 @@ class CpuCache:
         for source, target, _ in copies:
             self._pages[target] = self._pages[source]
 
-    def give_back(self, first: int) -> None:
-        release(self._block, first * page_bytes(self.shape))
+    def give_back(self, pages: range) -> None:
+        size = page_bytes(self.shape)
+        release(self._block, pages.start * size, pages.stop * size)

@@ -6,7 +6,7 @@ from numba import config
 from numba.core.codegen import get_host_cpu_features
 
 # NUMBA_CPU_NAME=generic sets the features to none.
-_FEATURES = set((get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(","))
+FEATURES = set((get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(","))
 
-WIDE_REGISTERS = "+avx512f" in _FEATURES
-CONVERTS_HALVES = "+f16c" in _FEATURES or platform.machine() in {"aarch64", "arm64"}
+WIDE_REGISTERS = "+avx512f" in FEATURES
+CONVERTS_HALVES = "+f16c" in FEATURES or platform.machine() in {"aarch64", "arm64"}

@@ -19,11 +19,11 @@ def reserve(size: int, *, huge: bool) -> mmap.mmap:
     return block
 
 
-def release(block: mmap.mmap, start: int) -> None:
-    """Return the memory from byte `start` on to the system, until it is written again."""
-    start += -start % mmap.PAGESIZE
-    if start < len(block):
-        block.madvise(mmap.MADV_DONTNEED, start)
+def release(block: mmap.mmap, start: int, end: int) -> None:
+    """Return the memory between two offsets to the system, until it is written again."""
+    start, end = start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE
+    if start < end:
+        block.madvise(mmap.MADV_DONTNEED, start, end - start)
 
 
 def allocate(shape: tuple[int, ...], dtype: DTypeLike, *, huge: bool = False) -> NDArray[Any]:

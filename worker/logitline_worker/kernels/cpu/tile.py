@@ -118,12 +118,12 @@ def _tile(
 ) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         done = builder.append_basic_block()
-        height, steps, *values = arguments
-        switch = builder.switch(builder.add(builder.mul(height, I64(_LONG_TURN)), steps), done)
-        for height, steps in product(range(1, TILE_ROWS + 1), (1, _LONG_TURN)):
-            switch.add_case(I64(height * _LONG_TURN + steps), block := builder.append_basic_block())
+        asked_height, asked_turn, *values = arguments
+        switch = builder.switch(builder.add(builder.mul(asked_height, I64(_LONG_TURN)), asked_turn), done)
+        for height, turn in product(range(1, TILE_ROWS + 1), (1, _LONG_TURN)):
+            switch.add_case(I64(height * _LONG_TURN + turn), block := builder.append_basic_block())
             builder.position_at_end(block)
-            _emit_tile(builder, height, steps, values.copy())
+            _emit_tile(builder, height, turn, values.copy())
             builder.branch(done)
         builder.position_at_end(done)
 
@@ -150,10 +150,10 @@ def multiply(
     sparse = depth % _LONG_TURN == 0 and ahead_bytes * _LONG_TURN <= 2 * depth * tiles * CACHE_LINE
     turn = _LONG_TURN if sparse else 1
     prefetches = 2 * depth // turn  # in one tile
-    step = -(-ahead_bytes // (tiles * prefetches))
+    ahead_step = -(-ahead_bytes // (tiles * prefetches))
     # Even heights, because a last tile of one row would wait on its own FMAs.
     lowest, taller = divmod(rows, tiles)
     for tile in range(tiles):
         height = lowest + (tile < taller)
-        _tile(height, turn, a, a_stride, b, depth, c, c_stride, fresh, ahead, step)
-        a, c, ahead = a + height * a_stride, c + height * c_stride, ahead + prefetches * step
+        _tile(height, turn, a, a_stride, b, depth, c, c_stride, fresh, ahead, ahead_step)
+        a, c, ahead = a + height * a_stride, c + height * c_stride, ahead + prefetches * ahead_step

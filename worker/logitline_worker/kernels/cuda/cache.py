@@ -22,7 +22,7 @@ class CudaCache:
             for stash in self.residuals, self.queries:
                 stash[target, :positions] = stash[source, :positions]
 
-    def give_back(self, first: int) -> None:
+    def give_back(self, pages: range) -> None:
         """The cache keeps its memory, because captured graphs hold its addresses."""
 
 
