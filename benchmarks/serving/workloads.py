@@ -7,7 +7,7 @@ import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Annotated, NamedTuple
+from typing import Annotated
 
 import typer
 
@@ -15,77 +15,65 @@ from benchmarks.serving.load import complete, fresh_prompt
 from tests.support.server import Router
 
 PATIENCE_SECONDS = 900
+USUAL = ("single", "batch", "long", "decide", "score", "choices")
+ON_REQUEST = ("document", "crowd")  # other servers need settings of their own for these
 
 
-class Workload(NamedTuple):
-    clients: int
-    stems: int
-    branches: int  # requests that start with each stem
-    stem_tokens: int
-    own_tokens: int
-    output_tokens: int
-    unit: str
-    echo: bool = False
+def workloads(shrink):
+    """Name, clients, prompts, request fields, and what one request counts for in the rate."""
 
-    def shrunk(self, divisor):
-        lengths = ("stem_tokens", "own_tokens", "output_tokens")
-        return self._replace(**{name: -(-getattr(self, name) // divisor) for name in lengths})
+    def scaled(tokens):
+        return -(-tokens // shrink)
 
-    def bodies(self):
-        fields = {"max_tokens": self.output_tokens, "temperature": 0.7 if self.output_tokens > 1 else 0}
-        fields |= {"logprobs": 1, "echo": True} if self.echo else {"logprobs": 5}
-        stems = [fresh_prompt(self.stem_tokens) for _ in range(self.stems)]
-        prompts = (stem + fresh_prompt(self.own_tokens) for stem in stems for _ in range(self.branches))
-        return [fields | {"prompt": prompt} for prompt in prompts]
+    def branches(stem_length, count, length):
+        stem = fresh_prompt(scaled(stem_length))
+        return [stem + fresh_prompt(scaled(length)) for _ in range(count)]
 
-
-USUAL = {
-    "single": Workload(1, 2, 1, 0, 32, 128, "output tok/s"),
-    "batch": Workload(16, 16, 1, 0, 128, 128, "output tok/s"),
-    "long": Workload(8, 8, 1, 0, 1024, 128, "output tok/s"),
-    "decide": Workload(4, 1, 64, 256, 24, 1, "req/s"),
-    "score": Workload(4, 8, 1, 0, 512, 1, "prompt tok/s", echo=True),
-    "choices": Workload(4, 8, 4, 256, 8, 1, "req/s", echo=True),
-}
-# Other servers need settings of their own for these.
-ON_REQUEST = {
-    "document": Workload(1, 1, 1, 0, 8000, 32, "prompt tok/s"),
-    "crowd": Workload(160, 160, 1, 0, 32, 32, "output tok/s"),
-}
-WORKLOADS = USUAL | ON_REQUEST
+    generate = {"max_tokens": scaled(128), "temperature": 0.7, "logprobs": 5}
+    brief = generate | {"max_tokens": scaled(32)}
+    decide = {"max_tokens": 1, "temperature": 0, "logprobs": 5}
+    score = decide | {"logprobs": 1, "echo": True}
+    yield "single", 1, branches(0, 2, 32), generate, scaled(128)
+    yield "batch", 16, branches(0, 16, 128), generate, scaled(128)
+    yield "long", 8, branches(0, 8, 1024), generate, scaled(128)
+    yield "decide", 4, branches(256, 64, 24), decide, 1
+    yield "score", 4, branches(0, 8, 512), score, scaled(512)
+    yield "choices", 4, [prompt for _ in range(8) for prompt in branches(256, 4, 8)], score, 1
+    yield "document", 1, branches(0, 1, 8000), brief, scaled(8000)
+    yield "crowd", 160, branches(0, 160, 32), brief, scaled(32)
 
 
-def rate(server, load):
+def rate(server, clients, prompts, fields, worth):
     """0 where the server leaves out the prompt's logprobs."""
-    bodies, prompt_tokens = load.bodies(), load.stem_tokens + load.own_tokens
-    with ThreadPoolExecutor(load.clients) as pool:
+    with ThreadPoolExecutor(clients) as pool:
         start = time.perf_counter()
-        replies = list(pool.map(partial(complete, server), bodies))
+        replies = list(pool.map(partial(complete, server), ({"prompt": ids} | fields for ids in prompts)))
         seconds = time.perf_counter() - start
-    assert {reply["usage"]["completion_tokens"] for reply in replies} == {load.output_tokens}
-    if load.echo and len(replies[0]["choices"][0]["logprobs"].get("token_logprobs", [])) <= prompt_tokens:
-        return 0
-    worth = {"output tok/s": load.output_tokens, "prompt tok/s": prompt_tokens, "req/s": 1}
-    return len(bodies) * worth[load.unit] / seconds
+    assert {reply["usage"]["completion_tokens"] for reply in replies} == {fields["max_tokens"]}
+    entries = replies[0]["choices"][0]["logprobs"].get("token_logprobs", [])
+    return 0 if "echo" in fields and len(entries) <= len(prompts[0]) else len(prompts) * worth / seconds
 
 
 def main(
     urls: list[str],
     rounds: int = 3,
-    only: Annotated[list[str] | None, typer.Option(help=f"Any of {', '.join(WORKLOADS)}.")] = None,
+    only: Annotated[list[str] | None, typer.Option(help=f"Any of {', '.join(USUAL + ON_REQUEST)}.")] = None,
     shrink: Annotated[int, typer.Option(min=1, help="Divide all lengths by this, for a large model.")] = 1,
 ):
-    if unknown := set(only or ()) - set(WORKLOADS):
+    if unknown := set(only or ()) - {*USUAL, *ON_REQUEST}:
         raise typer.BadParameter(f"there is no workload {min(unknown)}", param_hint="--only")
     servers = [Router(url, timeout=PATIENCE_SECONDS) for url in urls]
     for server in servers:
-        rate(server, Workload(2, 2, 1, 0, 16, 4, "req/s"))  # whatever it does on first use is not timed
-    print(f"{'':22}", *(f"{url:>24}" for url in urls))
-    for name in only or USUAL:
-        load = WORKLOADS[name].shrunk(shrink)
-        rates = [[rate(server, load) for server in servers] for _ in range(rounds)]
-        medians = map(statistics.median, zip(*rates, strict=True))
-        print(f"{name:9}{load.unit:13}", *(f"{median:24.2f}" for median in medians), flush=True)
+        # Whatever it does on first use is not timed.
+        rate(server, 2, [fresh_prompt(16), fresh_prompt(16)], {"max_tokens": 4, "logprobs": 5}, 1)
+    rates = {}
+    for server in servers * rounds:
+        for name, *load in workloads(shrink):
+            if name in (only or USUAL):
+                rates.setdefault(name, {}).setdefault(server.url, []).append(rate(server, *load))
+    print(f"{'':8}", *(f"{url:>24}" for url in urls))
+    for name, by_server in rates.items():
+        print(f"{name:8}", *(f"{statistics.median(found):24.2f}" for found in by_server.values()))
 
 
 if __name__ == "__main__":
