@@ -112,6 +112,8 @@ class Ready(Struct, frozen=True, kw_only=True):
     fingerprint: str = ""
     model: str = ""
     weight_version: str = "default"
+    tokenizer: str = ""  # a digest of what each id spells; empty if the engine does not know
+    end_ids: tuple[int, ...] = ()  # those that the checkpoint names; the engine does not act on them
 
 
 class Token(Struct):

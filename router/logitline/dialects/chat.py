@@ -8,7 +8,7 @@ from msgspec import Struct
 from logitline.core import Service
 from logitline.core.generation import Generation
 from logitline.core.request import Delta, Fields
-from logitline.dialects.messages import Messages, chat_text
+from logitline.dialects.messages import Messages, chat_ids
 from logitline.dialects.openai import (
     Choice,
     OpenAIBody,
@@ -30,6 +30,7 @@ class ChatBody(OpenAIBody, kw_only=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] | None = None
+    sanitize_control_tokens: bool = True
     # Without tools, these change nothing.
     tool_choice: Literal["none", "auto"] = "none"
     parallel_tool_calls: bool = True
@@ -81,11 +82,11 @@ class ChatCall(OpenAICall):
         super().__init__(service, body)
         if body.top_logprobs and not body.logprobs:
             raise RequestError("This needs `logprobs: true`.", param="top_logprobs")
-        text = chat_text(service.tokenizer, body.messages, body)
+        prompt = service.prompt_ids(chat_ids(service, body.messages, body))
         self._top = body.top_logprobs if body.logprobs or body.logprob_token_ids else None
         self._opened = False
         self._plan(
-            [service.prompt_ids(text, add_special_tokens=False)],
+            [prompt],
             body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
             self._top,
             body.prompt_logprobs,

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Protocol
 
 from msgspec import Meta
 
+from logitline.core import Service
 from logitline.core.tokenizer import Tokenizer
 from logitline.dialects.sampling import Strict
 from logitline.errors import RequestError
@@ -32,6 +33,10 @@ class TemplateOptions(Protocol):
     add_generation_prompt: bool | None
     continue_final_message: bool
     chat_template_kwargs: dict[str, Any] | None
+
+
+def chat_ids(service: Service, messages: list[Message], options: TemplateOptions) -> list[int]:
+    return service.encode(chat_text(service.tokenizer, messages, options), add_special_tokens=False)
 
 
 def chat_text(tokenizer: Tokenizer, messages: list[Message], options: TemplateOptions) -> str:

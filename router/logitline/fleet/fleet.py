@@ -44,7 +44,9 @@ class Fleet:
         self._roster.follow_plan()
         self._tasks |= {asyncio.create_task(self._keep_time()), asyncio.create_task(self._follow_dns())}
 
-    async def expect_vocab(self, vocab: int | None) -> None:
+    async def expect_vocab(
+        self, vocab: int | None, tokenizer: str = "", end_ids: tuple[int, ...] = ()
+    ) -> None:
         """Refuse replicas of another model from now on. They start before the router has read its own."""
         self.vocab = vocab
         for replica in self._roster:
@@ -85,7 +87,7 @@ class Fleet:
 
     # Requests
 
-    def submit(self, begins: list[Begin]) -> Ticket:
+    def submit(self, begins: list[Begin], *, open_ended: bool = False) -> Ticket:
         """Admit all sequences of one request, each with its index as `slot`. Raises RequestError at once."""
         job = Job(begins, self._dispatcher)
         connections = self._dispatcher.connections

@@ -44,8 +44,14 @@ class Checkpoint:
         lists = (end if isinstance(end, list) else [end] for end in ends if end is not None)
         self.end_ids = sorted({end for ids in lists for end in ids})
         self.tokenizer_file = self._file("tokenizer.json")
+        self.tokenizer_json = self.tokenizer_file.read_text() if self.tokenizer_file else None
+        self.tokenizer_digest = ""
         self._shards = self._find_tensors()
         self._digest = hashlib.sha256()
+
+    def successor(self, name: str) -> "Checkpoint":
+        """The checkpoint that a weight update names."""
+        return Checkpoint(name, self._report)
 
     def __contains__(self, tensor: str) -> bool:
         return tensor in self._shards
