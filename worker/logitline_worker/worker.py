@@ -12,7 +12,6 @@ from logitline_worker.kernels.interface import Backend
 from logitline_worker.kernels.picks import MAX_TOP
 from logitline_worker.model.checkpoint import Checkpoint
 from logitline_worker.model.runner import Runner
-from logitline_worker.progress import report
 from logitline_worker.sampling.compiler import GrammarCompiler
 from logitline_worker.sampling.grammar import Grammar, Vocabulary
 from logitline_worker.sampling.pick import Pick, SlotError
@@ -40,15 +39,15 @@ class Settings:
 
 class Worker:
     def __init__(self, checkpoint: Checkpoint, backend: Backend, settings: Settings) -> None:
-        self._backend, self._settings = backend, settings
+        self._checkpoint, self._backend, self._settings = checkpoint, backend, settings
         cheap_rows = backend.cheap_rows if settings.speculation else 0
         budget = Budget(settings.slots, settings.step_tokens or backend.step_tokens, cheap_rows)
         self._runner = Runner(checkpoint, backend, budget.rows, settings.context, settings.kv_tokens)
         self._scheduler = Scheduler(PagePool(self._runner.pages), budget)
         self._vocabulary = self._compiler = None
-        if checkpoint.tokenizer_file:
+        if checkpoint.tokenizer_json:
             size = checkpoint.architecture.vocabulary
-            self._vocabulary = Vocabulary(checkpoint.tokenizer_file, size, checkpoint.end_ids)
+            self._vocabulary = Vocabulary(checkpoint.tokenizer_json, size, checkpoint.end_ids)
             self._compiler = GrammarCompiler(self._vocabulary)
         self._awaiting_grammar: dict[int, Begin] = {}
         self._jobs: dict[int, Job] = {}
@@ -115,7 +114,9 @@ class Worker:
             self._runner.give_back(pages)
 
     def load(self, model: str, weight_version: str) -> None:
-        self._runner.replace_weights(Checkpoint(model, report))
+        checkpoint = self._checkpoint.successor(model)
+        self._runner.replace_weights(checkpoint)
+        self._checkpoint = checkpoint
         self.flush()
         self.ready = self._declare(model, weight_version)
 
@@ -131,6 +132,8 @@ class Worker:
             fingerprint=self._runner.fingerprint,
             model=model,
             weight_version=weight_version,
+            tokenizer=self._checkpoint.tokenizer_digest,
+            end_ids=tuple(self._checkpoint.end_ids),
         )
 
     def _open_compiled(self) -> None:

@@ -1,7 +1,6 @@
 """Structured output: llguidance says which tokens may follow the output so far."""
 
 from functools import cached_property
-from pathlib import Path
 
 import llguidance
 import numpy as np
@@ -16,8 +15,8 @@ from logitline_worker.sampling.pick import SlotError
 class Vocabulary:
     """What the worker knows of tokens' text. It is read on first use, since few requests need it."""
 
-    def __init__(self, tokenizer_file: Path, size: int, end_ids: list[int]) -> None:
-        self._file, self.size, self._end_ids = tokenizer_file, size, end_ids
+    def __init__(self, tokenizer_json: str, size: int, end_ids: list[int]) -> None:
+        self._json, self.size, self._end_ids = tokenizer_json, size, end_ids
 
     @cached_property
     def spelled(self) -> dict[Specials, list[bytes]]:
@@ -38,7 +37,7 @@ class Vocabulary:
 
     def _tokenizer(self) -> Tokenizer:
         try:
-            tokenizer: Tokenizer = Tokenizer.from_file(str(self._file))
+            tokenizer: Tokenizer = Tokenizer.from_str(self._json)
         except Exception as error:  # tokenizers raises nothing more specific
             raise SlotError("invalid", f"the model's tokenizer.json cannot be read: {error}") from None
         tokenizer.no_padding()
