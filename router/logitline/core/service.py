@@ -1,5 +1,6 @@
 """The router without HTTP: what the dialects need to know, and the way to the fleet."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from logitline.config import Config
@@ -65,7 +66,7 @@ class Service:
         validate.check_ids(ids, self.declared.vocab, "tokens")
         return self.tokenizer.decode(ids)
 
-    def prompt_ids(self, prompt: str | list[int], add_special_tokens: bool = True) -> list[int]:
+    def prompt_ids(self, prompt: str | Sequence[int], add_special_tokens: bool = True) -> Sequence[int]:
         """Refuses a prompt that cannot fit before the next one of a batch is tokenized."""
         ids = self.encode(prompt, add_special_tokens) if isinstance(prompt, str) else prompt
         validate.check_prompt_length(len(ids), self.declared.ctx)
@@ -96,8 +97,9 @@ class Service:
         return validate.plan(items, fields, self.config.limits, self.declared)
 
     def start(self, request: Request) -> Generation:
+        open_ended = any(item.max_new is None for item in request.items)
         try:
-            ticket = self.fleet.submit(request.begins)
+            ticket = self.fleet.submit(request.begins, open_ended=open_ended)
         except RequestError as error:
             raise in_dialect(error, request.fields) from None
         return Generation(request, ticket, self.tokenizer.vocabulary, self._running)
