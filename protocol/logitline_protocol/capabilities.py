@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from logitline_protocol.lines import Begin, Feature, Params, Ready
+from logitline_protocol.shared import derived, outside, shared
 
 # In characters. It keeps a BGEN within the size of a line, however its texts are encoded.
 MAX_TEXT = 2**19
@@ -94,11 +95,15 @@ def _vocabulary(ready: Ready, begin: Begin) -> Unmet | None:
         ("stop_ids", params.stop_ids),
         ("allowed", params.allowed),
         ("ids", params.ids),
-        ("bias", [token for token, _ in params.bias]),
+        ("bias", derived(params.bias, biased_ids)),
     ):
-        if ids and (max(ids) >= ready.vocab or min(ids) < 0):
+        if ids and outside(ids, ready.vocab):
             return Unmet(key, f"A token id is outside the vocabulary. Use ids from 0 to {ready.vocab - 1}.")
     return None
+
+
+def biased_ids(bias: tuple[tuple[int, float], ...]) -> tuple[int, ...]:
+    return shared(tuple(token for token, _ in bias))
 
 
 def texts_of(params: Params) -> tuple[tuple[str, str], ...]:
@@ -107,8 +112,12 @@ def texts_of(params: Params) -> tuple[tuple[str, str], ...]:
         ("grammar", params.grammar),
         ("processor_params", params.processor_params),
         ("salt", params.salt),
-        ("beam_stops", ",".join(params.beam_stops)),
+        ("beam_stops", derived(params.beam_stops, _joined)),
     )
+
+
+def _joined(texts: tuple[str, ...]) -> str:
+    return shared(",".join(texts))
 
 
 def _text_sizes(params: Params) -> Unmet | None:

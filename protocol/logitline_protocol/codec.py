@@ -2,6 +2,7 @@
 
 from typing import cast, get_args
 
+from logitline_protocol.borrowed import Borrowed
 from logitline_protocol.keys import Keys, word_reader
 from logitline_protocol.lines import (
     Beam,
@@ -25,9 +26,11 @@ from logitline_protocol.lines import (
     Reason,
     Reply,
     Scores,
+    Share,
     Status,
     Stop,
     Token,
+    Unshare,
 )
 from logitline_protocol.values import (
     read_float32,
@@ -73,6 +76,10 @@ def encode(message: Command | Reply) -> str:
             return f"DONE {message.slot} {message.reason}{_DONE.write(message)}"
         case Begin(slot, max_new, ids, params):
             return f"BGEN {slot} {max_new}{_PARAMS.write(params)} {write_ids(ids)}"
+        case Share(number, text):
+            return f"SHARE {number} {text}"
+        case Unshare(number):
+            return f"UNSHARE {number}"
         case Stop(slot):
             return f"STOP {slot}"
         case Ping(number):
@@ -99,12 +106,21 @@ def encode(message: Command | Reply) -> str:
             return f"BYE {write_message(text)}" if text else "BYE"
 
 
-def decode_command(line: str) -> Command:
+def write_key(name: str, value: object) -> str:
+    """The text of one key's value in BGEN."""
+    return _PARAMS.write_value(name, value)
+
+
+def decode_command(line: str, borrowed: Borrowed | None = None) -> Command:
     fields = line.split()
     try:
         match fields:
             case ["BGEN", slot, *rest]:
-                return _read_begin(read_natural(slot), rest)
+                return _read_begin(read_natural(slot), rest, borrowed)
+            case ["SHARE", number, text]:
+                return Share(read_natural(number), text)
+            case ["UNSHARE", number]:
+                return Unshare(read_natural(number))
             case ["STOP", slot]:
                 return Stop(read_natural(slot))
             case ["PING", number]:
@@ -167,12 +183,13 @@ def _skip(keys: list[str]) -> None:
             raise ValueError("too many fields")
 
 
-def _read_begin(slot: int, fields: list[str]) -> Begin:
+def _read_begin(slot: int, fields: list[str], borrowed: Borrowed | None) -> Begin:
     try:
         if len(fields) < 2 or "=" in fields[-1]:
             raise ValueError("BGEN needs max_new and, at its end, the prompt's ids")
-        params = Params(**_PARAMS.read(fields[1:-1], skip_unknown=False))
-        return Begin(slot, read_natural(fields[0]), read_ids(fields[-1]), params)
+        params = Params(**_PARAMS.read(fields[1:-1], skip_unknown=False, borrowed=borrowed))
+        ids = borrowed.ids(fields[-1]) if borrowed else read_ids(fields[-1])
+        return Begin(slot, read_natural(fields[0]), ids, params)
     except ValueError as error:
         raise BeginError(slot, str(error)) from None
 

@@ -1,16 +1,23 @@
 """Speaks the protocol for an engine written in Python."""
 
+import re
 import signal
 import threading
+import time
+from collections import defaultdict, deque
 from collections.abc import Callable
 from functools import partial
 from queue import SimpleQueue
 
+from logitline_protocol.borrowed import Borrowed
 from logitline_protocol.codec import ProtocolError, decode_command, encode
-from logitline_protocol.dispatch import Dispatcher, Input
+from logitline_protocol.dispatch import Dispatcher
 from logitline_protocol.engine import Engine
-from logitline_protocol.lines import Bye, Ping, Pong
+from logitline_protocol.lines import Bye, Ping, Pong, Share, Unshare
 from logitline_protocol.transport.listener import Listener, Receiver
+
+_PING = re.compile(r"\s*PING\s+([0-9]{1,100})\s*")
+_INPUT_SECONDS = 0.1  # of parsing and admitting, between two steps
 
 
 def serve(engine: Engine, listener: Listener) -> None:
@@ -26,12 +33,14 @@ def serve(engine: Engine, listener: Listener) -> None:
 
 
 class Host(Receiver):
-    """PING is answered in whichever thread reads it. All else waits in a queue for the engine's thread."""
+    """PING is answered in whichever thread reads it. All else is parsed in the engine's thread."""
 
     def __init__(self, engine: Engine, listener: Listener) -> None:
         self._dispatcher = Dispatcher(engine)
         self._listener = listener
-        self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._inbox: SimpleQueue[list[Callable[[], None]]] = SimpleQueue()
+        self._backlog: deque[Callable[[], None]] = deque()
+        self._borrowed: defaultdict[int, Borrowed] = defaultdict(Borrowed)
         self._exhausted = False
         self._draining = False
 
@@ -39,12 +48,7 @@ class Host(Receiver):
         self._listener.start(self)
         try:
             while not self._draining and (self._dispatcher.busy or not self._exhausted):
-                if not self._dispatcher.busy:
-                    self._inbox.get()()
-                # Everything that has arrived joins this step.
-                self._listener.poll()
-                for _ in range(self._inbox.qsize()):
-                    self._inbox.get()()
+                self._take_input()
                 self._send_replies()
                 if not self._draining:
                     self._dispatcher.advance()
@@ -57,34 +61,57 @@ class Host(Receiver):
 
     def shut_down(self) -> None:
         """Safe in any thread, and in a signal handler."""
-        self._inbox.put(partial(setattr, self, "_draining", True))
+        self._inbox.put([partial(setattr, self, "_draining", True)])
 
     def received(self, connection: int, lines: list[str]) -> list[str]:
         pongs = []
-        commands: list[Input] = []
+        others: list[Callable[[], None]] = []
         for line in lines:
-            try:
-                command = decode_command(line)
-            except ProtocolError as error:
-                commands.append(error)
-                continue
-            if isinstance(command, Ping):
-                pongs.append(encode(Pong(command.number, self._dispatcher.status())))
+            if ping := _PING.fullmatch(line):
+                pongs.append(encode(Pong(int(ping[1]), self._dispatcher.status())))
             else:
-                commands.append(command)
-        if commands:
-            self._inbox.put(partial(self._handle, connection, commands))
+                others.append(partial(self._handle, connection, line))
+        if others:
+            self._inbox.put(others)
         return pongs
 
     def lost(self, connection: int) -> None:
-        self._inbox.put(partial(self._dispatcher.forget, connection))
+        self._inbox.put([partial(self._forget, connection)])
 
     def exhausted(self) -> None:
-        self._inbox.put(partial(setattr, self, "_exhausted", True))
+        self._inbox.put([partial(setattr, self, "_exhausted", True)])
 
-    def _handle(self, connection: int, commands: list[Input]) -> None:
-        for command in commands:
-            self._dispatcher.handle(connection, command)
+    def _take_input(self) -> None:
+        """Everything that has arrived joins the next step, unless that would keep running slots waiting."""
+        if not (self._dispatcher.busy or self._backlog):
+            self._backlog += self._inbox.get()
+        self._listener.poll()
+        for _ in range(self._inbox.qsize()):
+            self._backlog += self._inbox.get()
+        deadline = time.monotonic() + _INPUT_SECONDS
+        while self._backlog and time.monotonic() < deadline:
+            self._backlog.popleft()()
+
+    def _handle(self, connection: int, line: str) -> None:
+        borrowed = self._borrowed[connection]
+        try:
+            command = decode_command(line, borrowed)
+        except ProtocolError as error:
+            self._dispatcher.handle(connection, error)
+            return
+        match command:
+            case Share(number, text):
+                borrowed.keep(number, text)
+            case Unshare(number):
+                borrowed.drop(number)
+            case Ping(number):
+                self._listener.send(connection, [encode(Pong(number, self._dispatcher.status()))])
+            case _:
+                self._dispatcher.handle(connection, command)
+
+    def _forget(self, connection: int) -> None:
+        self._borrowed.pop(connection, None)
+        self._dispatcher.forget(connection)
 
     def _send_replies(self) -> None:
         for connection, replies in self._dispatcher.take_replies().items():

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple, get_args
 from msgspec import Struct, structs
 
 from logitline_protocol import values
+from logitline_protocol.borrowed import Borrowed
 from logitline_protocol.lines import Feature
+from logitline_protocol.shared import derived
 
 
 class _Form(NamedTuple):
@@ -80,10 +82,15 @@ class Keys:
         for name, default in self._omitted:
             value = getattr(struct, name)
             if value != default:
-                text += f" {name}={self._forms[name].write(value)}"
+                text += f" {name}={self.write_value(name, value)}"
         return text
 
-    def read(self, fields: Iterable[str], *, skip_unknown: bool) -> dict[str, Any]:
+    def write_value(self, name: str, value: Any) -> str:
+        return str(value) if type(value) is values.Reference else derived(value, self._forms[name].write)
+
+    def read(
+        self, fields: Iterable[str], *, skip_unknown: bool, borrowed: Borrowed | None = None
+    ) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for field in fields:
             name, equals, text = field.partition("=")
@@ -92,8 +99,9 @@ class Keys:
             if name in found:
                 raise ValueError(f"{name} is given twice")
             if name in self._forms:
+                read = self._forms[name].read
                 try:
-                    found[name] = self._forms[name].read(text)
+                    found[name] = borrowed.value(text, read) if borrowed else read(text)
                 except ValueError as error:
                     raise ValueError(f"{name}: {error}") from None
             elif not skip_unknown:

@@ -1,5 +1,6 @@
 """One struct for each line of the protocol. docs/protocol.md gives their text."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
@@ -11,7 +12,7 @@ LogprobSupport = Literal["all", "first", "none"]
 GrammarKind = Literal["json_schema", "regex", "choice"]
 Reason = Literal["length", "stop", "cancel"]
 Specials = Literal["skip", "spell"]
-Feature = Literal["exact", "prompt", "ids", "beams", "grammar", "flush", "load"]
+Feature = Literal["exact", "prompt", "ids", "beams", "grammar", "flush", "load", "share"]
 ErrorCode = Literal["invalid", "grammar", "processor", "numeric", "draining", "version", "internal"]
 
 # These say nothing against the request itself, so another replica may be tried.
@@ -69,8 +70,19 @@ class Begin(Struct):
 
     slot: int
     max_new: int
-    ids: list[int]
+    ids: Sequence[int]  # an engine gets a list
     params: Params = Params()
+
+
+class Share(Struct):
+    """Later BGENs on this connection may write `@number` for the text."""
+
+    number: int
+    text: str
+
+
+class Unshare(Struct):
+    number: int
 
 
 class Stop(Struct):
@@ -215,6 +227,6 @@ class Bye(Struct):
     text: str = ""
 
 
-Command = Hello | Begin | Stop | Ping | Flush | Load
+Command = Hello | Begin | Share | Unshare | Stop | Ping | Flush | Load
 SlotLine = Token | Logprob | PromptLogprob | Beam | Done | Error
 Reply = SlotLine | Ready | Pong | Ok | Fail | Bye

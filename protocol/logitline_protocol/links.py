@@ -17,6 +17,8 @@ from logitline_protocol.transport.sockets import readable
 
 __all__ = ["KEY_VARIABLE", "Link", "LinkClosed", "StdioLink", "ZmqLink"]
 
+_PORTION = 2**18  # bytes that are decoded before the event loop has a turn
+
 
 class LinkClosed(Exception):
     """The connection is over. The message says why."""
@@ -47,7 +49,7 @@ class StdioLink(Link):
     async def receive(self) -> list[Reply]:
         while True:
             try:
-                data = await self._reader.read(2**18)
+                data = await self._reader.read(_PORTION)
             except OSError as error:
                 raise LinkClosed(f"cannot read from the engine: {error}") from None
             if not data:
@@ -69,6 +71,7 @@ class ZmqLink(Link):
         self._loop = asyncio.get_running_loop()
         self._numbering = Numbering(secrets.token_hex(8).encode())
         self._messages: deque[bytes] = deque()
+        self._lines: deque[str] = deque()
         self._changed = asyncio.Event()
         self._closed_because = ""
         context: zmq.Context[zmq.Socket[bytes]] = zmq.Context.instance()
@@ -107,15 +110,14 @@ class ZmqLink(Link):
 
     async def receive(self) -> list[Reply]:
         while True:
+            if self._lines:
+                return self._decode_some()
             if self._messages:
                 try:
-                    lines = self._numbering.unpack(self._messages.popleft())
+                    self._lines += self._numbering.unpack(self._messages.popleft())
                 except Interrupted as error:
                     self._end(str(error))
                     self._messages.clear()
-                    continue
-                if lines:
-                    return [decode_reply(line) for line in lines]
             elif self._closed_because:
                 raise LinkClosed(self._closed_because)
             else:
@@ -124,6 +126,13 @@ class ZmqLink(Link):
 
     def close(self) -> None:
         self._end("the link was closed")
+
+    def _decode_some(self) -> list[Reply]:
+        replies, size = [], 0
+        while self._lines and size < _PORTION:
+            size += len(self._lines[0])
+            replies.append(decode_reply(self._lines.popleft()))
+        return replies
 
     def _collect(self) -> None:
         while not self._socket.closed and readable(self._socket):

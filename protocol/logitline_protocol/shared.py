@@ -29,9 +29,10 @@ SHARED = (SharedTuple, SharedText, SharedIds)
 
 def shared(value: Value) -> Value:
     """An equal tuple or text, marked as shared if it is large."""
-    if type(value) is tuple and len(value) >= LARGE:
-        return cast(Value, SharedTuple(value))
-    if type(value) is str and len(value) >= LARGE:
+    if isinstance(value, tuple) and not isinstance(value, SHARED) and value:
+        size = sum(map(len, value)) if isinstance(value[0], str) else len(value)
+        return cast(Value, SharedTuple(value) if size >= LARGE else value)
+    if isinstance(value, str) and not isinstance(value, SHARED) and len(value) >= LARGE:
         return cast(Value, SharedText(value))
     return value
 

@@ -15,6 +15,7 @@ from logitline_protocol.lines import (
     SlotLine,
     Token,
 )
+from logitline_protocol.shared import derived
 
 
 class SlotState:
@@ -37,7 +38,8 @@ class SlotState:
         self._next_index = params.resume
         self._generated = 0
         self._logprob_due = False
-        self._stopped = params.resume > 0 and begin.ids[-1] in params.stop_ids
+        self._stop_ids: frozenset[int] = derived(params.stop_ids, frozenset)
+        self._stopped = params.resume > 0 and begin.ids[-1] in self._stop_ids
         self._beam: Beam | None = None
 
     def accept(self, line: SlotLine) -> None:
@@ -74,7 +76,7 @@ class SlotState:
             raise self._fault("a token outside the vocabulary")
         self._next_index += 1
         self._generated += 1
-        self._stopped = line.id in self._params.stop_ids
+        self._stopped = line.id in self._stop_ids
         self._logprob_due = self._params.logprobs is not None
 
     def _accept_logprob(self, line: Logprob) -> None:

@@ -7,6 +7,7 @@ import msgspec
 
 from logitline_protocol.capabilities import texts_of, unmet
 from logitline_protocol.lines import Begin, Error, Params, Ready
+from logitline_protocol.shared import derived
 
 _INT32_MAX = 2**31 - 1
 _FLOAT32_MAX = 3.4e38
@@ -71,10 +72,7 @@ def _faults(begin: Begin) -> Iterator[str]:
         yield "resume must be at most max_new, and leave a prompt of at least one id"
     if not 1 <= params.prompt_start <= len(begin.ids) - params.resume:
         yield "prompt_start must be from 1 to the length of the prompt"
-    if not all(abs(value) <= _FLOAT32_MAX for _, value in params.bias):
-        yield "bias values must be finite as float32"
-    if len(dict(params.bias)) < len(params.bias):
-        yield "bias names an id twice"
+    yield from derived(params.bias, _bias_faults)
     if params.beams and (params.resume or not begin.max_new):
         yield "beams needs max_new of at least 1, and cannot resume"
     if params.beams:
@@ -84,9 +82,15 @@ def _faults(begin: Begin) -> Iterator[str]:
     yield from _text_faults(params)
 
 
+def _bias_faults(bias: tuple[tuple[int, float], ...]) -> list[str]:
+    if not all(abs(value) <= _FLOAT32_MAX for _, value in bias):
+        return ["bias values must be finite as float32"]
+    return ["bias names an id twice"] if len(dict(bias)) < len(bias) else []
+
+
 def _text_faults(params: Params) -> Iterator[str]:
     for key, text in texts_of(params):
-        if _SURROGATE.search(text):
+        if derived(text, _SURROGATE.search):
             yield f"{key} is not valid Unicode"
     if params.grammar and params.grammar_kind is None:
         yield "grammar needs grammar_kind"
@@ -94,8 +98,13 @@ def _text_faults(params: Params) -> Iterator[str]:
         yield "beam_stops needs beams, and no text in it may be empty"
     if params.beam_specials != _DEFAULTS.beam_specials and not params.beam_stops:
         yield "beam_specials needs beam_stops"
-    if params.processor_params:
-        try:
-            msgspec.json.decode(params.processor_params, type=dict)
-        except (ValueError, RecursionError):
-            yield "processor_params must be a JSON object"
+    if params.processor_params and not derived(params.processor_params, _is_json_object):
+        yield "processor_params must be a JSON object"
+
+
+def _is_json_object(text: str) -> bool:
+    try:
+        msgspec.json.decode(text, type=dict)
+    except (ValueError, RecursionError):
+        return False
+    return True

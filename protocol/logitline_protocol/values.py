@@ -2,12 +2,14 @@
 
 import re
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from string import punctuation
 from typing import Annotated, Any
 from urllib.parse import quote, unquote
 
-from msgspec import Meta, json
+from msgspec import Meta, Raw, json
+
+from logitline_protocol.shared import runs_of
 
 _Id = Annotated[int, Meta(ge=0)]
 
@@ -17,6 +19,22 @@ _PAIRS = json.Decoder(list[tuple[_Id, float]])
 
 _READABLE = " " + punctuation.replace("%", "")
 _LOOSE_SPACE = re.compile(r"^ | $| (?= )")  # a reader takes any run of spaces for one separator
+_PIECE = 2**18  # characters that are parsed in one call, during which no other thread can answer PING
+
+
+class Reference:
+    """`@number`, in the place of a key's value or of some ids."""
+
+    __slots__ = ("number",)
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+    def __str__(self) -> str:
+        return f"@{self.number}"
+
+
+_ID_WRITER = json.Encoder(enc_hook=lambda value: Raw(str(value)) if type(value) is Reference else list(value))
 
 
 def read_natural(text: str) -> int:
@@ -34,16 +52,32 @@ def read_float32(text: str) -> float:
 
 
 def write_ids(ids: Sequence[int]) -> str:
-    return json.encode(ids)[1:-1].decode()
+    return b",".join([_ID_WRITER.encode(run)[1:-1] for run in runs_of(ids)]).decode()
 
 
 def read_ids(text: str) -> list[int]:
-    return _IDS.decode(f"[{text}]")
+    ids: list[int] = []
+    for piece in _pieces(text):
+        ids += _IDS.decode(f"[{piece}]")
+    return ids
 
 
 def read_pairs(text: str) -> list[tuple[int, float]]:
     """Read `id:value,id:value`."""
-    return _PAIRS.decode("[[" + text.replace(",", "],[").replace(":", ",") + "]]") if text else []
+    pairs: list[tuple[int, float]] = []
+    for piece in _pieces(text):
+        pairs += _PAIRS.decode("[[" + piece.replace(",", "],[").replace(":", ",") + "]]")
+    return pairs
+
+
+def _pieces(text: str) -> Iterator[str]:
+    """A list's text, cut at commas."""
+    start = 0
+    while 0 < (end := text.find(",", start + _PIECE)) < len(text) - 1:
+        yield text[start:end]
+        start = end + 1
+    if text:
+        yield text[start:]
 
 
 def write_logprobs(ids: Sequence[int], logprobs: Sequence[float]) -> str:
