@@ -15,6 +15,7 @@ class ReplicaStatus(Struct, kw_only=True):
     pid: int | None = None  # of a process that this router started
     restarts: int = 0
     problem: str | None = None  # why it was last lost
+    warning: str | None = None  # how its checkpoint differs from the router's, though it may serve
 
     # What it declares.
     slots: int = 0

@@ -46,12 +46,17 @@ def fake_engine(
         Path | None, Option(help="Misbehave only if this file does not exist, and create it.")
     ] = None,
     poison: Annotated[int | None, Option(help="Die when a prompt holds this token id.")] = None,
+    tokenizer: Annotated[str, Option(help="Digest of a tokenizer to declare.")] = "",
+    end_ids: Annotated[str, Option(help="End ids to declare, with commas between.")] = "",
 ) -> None:
     """Run an engine without a model, whose tokens and logprobs are a hash of its inputs."""
     declared = frozenset(features.split(",")) - {""}
     with exit_on_setup_error():
         if unknown := declared.difference(get_args(Feature)):
             raise SetupError(f"--features has {min(unknown)!r}, which is not one of {_ALL_FEATURES}")
+        ends = [token for token in end_ids.split(",") if token]
+        if not all(map(str.isdecimal, ends)):
+            raise SetupError(f"--end-ids must list token ids, as in 0,2, not {end_ids!r}")
         listener = open_listener(listen, allow_unauthenticated, exit_with_stdin)
     ready = Ready(
         slots=slots,
@@ -64,6 +69,8 @@ def fake_engine(
         fingerprint=fingerprint,
         model=model,
         weight_version=weight_version,
+        tokenizer=tokenizer,
+        end_ids=tuple(map(int, ends)),
     )
     engine = PoisonedEngine(ready, step_delay=step_delay, step_tokens=step_tokens, cache_pages=cache_pages)
     engine.poison = poison

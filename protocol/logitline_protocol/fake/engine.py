@@ -6,7 +6,9 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 
+import msgspec
 from msgspec.structs import replace
 
 from logitline_protocol.engine import LoadError
@@ -14,6 +16,13 @@ from logitline_protocol.fake.model import FakeModel, digest, loaded_fingerprint
 from logitline_protocol.lines import Begin, Done, Error, Ready, SlotLine, Status, Token
 
 PAGE = 16
+
+
+class _Declared(msgspec.Struct):
+    """What `ready.json` in a loaded folder can change in READY."""
+
+    tokenizer: str | None = None
+    end_ids: tuple[int, ...] | None = None
 
 
 @dataclass
@@ -27,7 +36,7 @@ class FakeEngine:
     def __init__(
         self, ready: Ready, *, step_delay: float = 0.0, step_tokens: int = 256, cache_pages: int = 4096
     ) -> None:
-        self.ready = ready
+        self.ready = self._first_ready = ready
         self._model = FakeModel(ready.fingerprint, ready.vocab)
         self._step_delay = step_delay
         self._step_tokens = step_tokens
@@ -85,7 +94,21 @@ class FakeEngine:
         if not os.path.exists(model):
             raise LoadError(f"{model} does not exist")
         fingerprint = loaded_fingerprint(model, os.path.getsize(model) if os.path.isfile(model) else 0)
-        self.ready = replace(self.ready, fingerprint=fingerprint, model=model, weight_version=weight_version)
+        path = Path(model, "ready.json")
+        try:
+            declared = (
+                msgspec.json.decode(path.read_bytes(), type=_Declared) if path.exists() else _Declared()
+            )
+        except (OSError, ValueError) as error:
+            raise LoadError(f"cannot read {path}: {error}") from None
+        self.ready = replace(
+            self.ready,
+            fingerprint=fingerprint,
+            model=model,
+            weight_version=weight_version,
+            tokenizer=self._first_ready.tokenizer if declared.tokenizer is None else declared.tokenizer,
+            end_ids=self._first_ready.end_ids if declared.end_ids is None else declared.end_ids,
+        )
         self._model = FakeModel(fingerprint, self.ready.vocab)
         self.flush()
 

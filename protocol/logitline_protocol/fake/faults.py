@@ -6,11 +6,12 @@ import threading
 from pathlib import Path
 from typing import Literal
 
+from logitline_protocol.codec import encode
 from logitline_protocol.fake.engine import FakeEngine
-from logitline_protocol.lines import Begin
+from logitline_protocol.lines import Begin, Fail
 from logitline_protocol.transport.listener import Listener, Receiver
 
-Fault = Literal["no-lp", "gap", "double-done", "garbage", "stall", "die"]
+Fault = Literal["no-lp", "gap", "double-done", "garbage", "stall", "die", "fail"]
 
 _SLOT_LINES = ("T ", "LP ", "PLP ", "BEAM ", "DONE ", "ERR ")
 
@@ -59,6 +60,9 @@ class FaultyListener(Listener):
     def send(self, connection: int, lines: list[str]) -> None:
         passed: list[str] = []
         for line in lines:
+            if self._fault == "fail" and line.startswith("OK ") and not self._grace and self._claim():
+                passed.append(encode(Fail(int(line.split()[1]), "it was told to fail")))
+                continue
             if not line.startswith(_SLOT_LINES):
                 passed.append(line)
                 continue

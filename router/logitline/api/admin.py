@@ -31,6 +31,7 @@ class Outcome(Struct, omit_defaults=True):
     message: str
     weight_version: str | None = None
     error: ErrorDetail | None = None
+    warning: str | None = None
 
 
 async def abort(service: Service, request: web.Request) -> web.Response:
@@ -58,18 +59,25 @@ async def resume(service: Service, request: web.Request) -> web.Response:
 
 
 async def flush(service: Service, _: web.Request) -> web.Response:
-    await service.fleet.flush()
-    return json_response(Outcome(True, "The prefix caches are flushed."))
+    try:
+        warning = await service.fleet.flush()
+    except RequestError as error:
+        return _failure(error)
+    return json_response(Outcome(True, "The prefix caches are flushed.", warning=warning))
 
 
 async def update_weights(service: Service, request: web.Request) -> web.Response:
     try:
         body = await read_json(request, UpdateBody, service.config.limits)
         version = new_weight_version(body.weight_version)
-        await service.fleet.update_weights(body.model_path, version, body.abort_all_requests)
+        warning = await service.fleet.update_weights(body.model_path, version, body.abort_all_requests)
     except RequestError as error:
-        return json_response(Outcome(False, error.message, error=error_reply(error).error), error.status)
-    return json_response(Outcome(True, "The weights are updated.", version))
+        return _failure(error)
+    return json_response(Outcome(True, "The weights are updated.", version, warning=warning))
+
+
+def _failure(error: RequestError) -> web.Response:
+    return json_response(Outcome(False, error.message, error=error_reply(error).error), error.status)
 
 
 async def _refuse_fields(service: Service, request: web.Request) -> None:

@@ -98,5 +98,7 @@ def _show(fleet: FleetStatus) -> None:
     for replica in fleet.replicas:
         if replica.problem:
             console.print(f"{replica.name} was last down because {replica.problem}")
+        if replica.warning:
+            console.print(f"{replica.name}: {replica.warning}")
     if fleet.config_problem:
         console.print(f"The last edit of the config was not taken: {fleet.config_problem}")

@@ -10,14 +10,14 @@ from typing import Protocol
 from logitline.config import ReplicaGroup
 from logitline.fleet.declared import narrowed
 from logitline.fleet.liveness import Liveness
+from logitline.fleet.outbox import Outbox
+from logitline.fleet.phases import CONNECTION, ConnectionPhase, Life
 from logitline.fleet.plan import Spec
 from logitline.fleet.routing import PrefixMemory
 from logitline.fleet.sequence import Sequence
 from logitline_protocol.codec import ProtocolError
 from logitline_protocol.lines import (
-    Begin,
     Bye,
-    Command,
     Done,
     Error,
     Fail,
@@ -33,8 +33,6 @@ from logitline_protocol.lines import (
 )
 from logitline_protocol.links import Link, LinkClosed
 from logitline_protocol.slot import SlotState
-
-_IDS_PER_MESSAGE = 65_536  # writing out more at once would hold up every stream
 
 
 class Owner(Protocol):
@@ -66,6 +64,7 @@ class Connection:
         self.name = spec.name
         # Replicas of one kind give the same weights the same fingerprint.
         self.kind: Hashable = spec.address, group.command, spec.gpu, group.dtype
+        self.declared = ready  # `ready` is what the config leaves of it
         self.slots: dict[int, Slot] = {}
         self.work = 0
         self.served = 0
@@ -73,53 +72,69 @@ class Connection:
         self.prefixes = PrefixMemory()
         self.status = Status()
         self.liveness = Liveness()
-        self.retiring = False  # the router is letting it go
-        self.leaving = False  # it is shutting down
-        self.outdated = False  # its weights are not the fleet's
-        self.doubtful = False  # it has refused the fingerprint that it declared, so a READY is on its way
+        self.life = Life(CONNECTION)
         self._link = link
         self._watcher = watcher
-        self._declared = ready
         self._numbers = itertools.count()
-        self._outbox: list[Command] = []
-        self._answers: dict[int, asyncio.Future[str | None]] = {}
-        self._closed = False
+        self._outbox = Outbox(link)
+        self._answers: dict[int, tuple[Flush | Load, asyncio.Future[str | None]]] = {}
+        self._doubtful = False  # it has refused the fingerprint that it declared, so a READY is on its way
         self.narrow(group)
 
     def narrow(self, group: ReplicaGroup) -> None:
         self._group = group
-        self.ready = narrowed(self._declared, group)
+        self.ready = narrowed(self.declared, group)
         self.lanes = max(self.ready.slots, 1)
         # Enough that it never idles between two messages. The rest wait in the router, for whoever is free.
-        self._window = (
-            max(2 * self.ready.slots, 1) if self.ready.slots == self._declared.slots else self.lanes
-        )
+        self._window = max(2 * self.ready.slots, 1) if self.ready.slots == self.declared.slots else self.lanes
 
     @property
     def has_room(self) -> bool:
-        return len(self.slots) < self._window and not (self.leaving or self.doubtful)
+        return len(self.slots) < self._window and not (self.leaving or self._doubtful)
 
     @property
     def serving(self) -> bool:
-        return not (self.retiring or self.leaving or self.outdated)
+        """Whether it takes new requests."""
+        return self.life.phase is ConnectionPhase.SERVING
+
+    @property
+    def outdated(self) -> bool:
+        return self.life.phase is ConnectionPhase.OUTDATED
+
+    @property
+    def staying(self) -> bool:
+        """Whether updates and flushes concern it."""
+        return self.serving or self.outdated
+
+    @property
+    def leaving(self) -> bool:
+        """Whether it takes not even the sequences of a started request."""
+        return self.life.phase in (ConnectionPhase.LEAVING, ConnectionPhase.CLOSED)
 
     def begin(self, owner: Owner, sequence: Sequence, work: int) -> int:
         number = next(self._numbers)
-        begin = sequence.remainder(number, self.ready.fingerprint)
-        self.slots[number] = Slot(SlotState(begin, self._declared.vocab), owner, sequence, work)
+        begin = sequence.remainder(number, self.ready.fingerprint, self.ready.ctx)
+        self.slots[number] = Slot(SlotState(begin, self.declared.vocab), owner, sequence, work)
         self.work += work
-        self._send(begin)
+        if "share" in self.declared.features:
+            self._outbox.lend(begin, owner)
+        else:
+            self._outbox.send(begin)
         return number
 
     def stop(self, number: int) -> None:
-        self._send(Stop(number))
+        self._outbox.send(Stop(number))
 
     def disown(self, number: int) -> None:
         self.slots[number].owner = None
         self.stop(number)
 
+    def release(self, owner: Owner) -> None:
+        """Let the engine forget the values that this request's sequences share."""
+        self._outbox.release(owner)
+
     def ping(self) -> None:
-        self._send(Ping(next(self._numbers)))
+        self._outbox.send(Ping(next(self._numbers)))
 
     async def flush(self) -> str | None:
         self.prefixes = PrefixMemory()
@@ -132,7 +147,7 @@ class Connection:
         """Read until the connection is over. Raises LinkClosed or ProtocolError."""
         while True:
             replies = await self._link.receive()
-            if self._closed:
+            if self.life.phase is ConnectionPhase.CLOSED:
                 return
             now, freed = time.monotonic(), False
             self.liveness.heard()
@@ -149,7 +164,8 @@ class Connection:
 
     def close(self, fault: str | None) -> None:
         """Hand every open sequence back to its request. A fault counts against those."""
-        self._closed = self.leaving = True
+        self.life.enter(ConnectionPhase.CLOSED)
+        self._outbox.clear()
         self._link.close()
         lost: dict[Owner, list[Sequence]] = {}
         for slot in self.slots.values():
@@ -159,7 +175,7 @@ class Connection:
         self.work = 0
         for owner, sequences in reversed(lost.items()):  # each goes to the front of the queue
             owner.lose(self, sequences, fault)
-        for answer in self._answers.values():
+        for _, answer in self._answers.values():
             if not answer.done():
                 answer.set_result(fault or "it has shut down")
 
@@ -175,53 +191,44 @@ class Connection:
             if isinstance(line, Done):
                 self.served += 1
             elif line.code == "draining":
-                self.leaving = True
+                self.life.enter(ConnectionPhase.LEAVING)
             elif line.code == "version":
-                self.doubtful = True
+                self._doubtful = True
         if slot.owner is not None:
             slot.owner.receive(self, slot.sequence, line, now)
         return slot.state.ended
 
     def _take_notice(self, notice: Pong | Ready | Ok | Fail) -> bool:
-        was_doubtful, self.doubtful = self.doubtful, False
+        was_doubtful, self._doubtful = self._doubtful, False
         if isinstance(notice, Pong):
             self.status = notice.status
             self.liveness.ponged(notice.status)
         elif isinstance(notice, Ready):
-            before, self._declared = self.ready, notice
+            before, self.declared = self.ready, notice
             self.prefixes = PrefixMemory()
             self.narrow(self._group)
             self._watcher.redeclared(self, before)
-        elif (answer := self._answers.get(notice.number)) is not None and not answer.done():
-            answer.set_result(notice.text if isinstance(notice, Fail) else None)
+        elif notice.number in self._answers:
+            command, answer = self._answers[notice.number]
+            if not answer.done():
+                answer.set_result(self._problem(command, notice))
         return was_doubtful
+
+    def _problem(self, command: Flush | Load, answer: Ok | Fail) -> str | None:
+        if isinstance(answer, Fail):
+            return answer.text or "it gave no reason"
+        if isinstance(command, Load) and self.ready.weight_version != command.weight_version:
+            return f"it answered OK, but declares the weight version {self.ready.weight_version!r}"
+        return None
 
     async def _ask(self, command: Flush | Load) -> str | None:
         """Gives None for OK, or else what went wrong."""
-        if self._closed:
+        if self.life.phase is ConnectionPhase.CLOSED:
             return "it has shut down"
-        self._answers[command.number] = asyncio.get_running_loop().create_future()
-        self._send(command)
+        answer: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
+        self._answers[command.number] = command, answer
+        self._outbox.send(command)
         try:
-            return await self._answers[command.number]
+            return await answer
         finally:
             del self._answers[command.number]
-
-    def _send(self, command: Command) -> None:
-        # All that is decided in one turn of the loop goes out as one message, and so into one step.
-        if not self._outbox:
-            asyncio.get_running_loop().call_soon(self._send_outbox)
-        self._outbox.append(command)
-
-    def _send_outbox(self) -> None:
-        if self._closed:
-            return
-        count = ids = 0
-        for command in self._outbox:
-            if ids > _IDS_PER_MESSAGE:
-                asyncio.get_running_loop().call_soon(self._send_outbox)
-                break
-            count += 1
-            ids += len(command.ids) if isinstance(command, Begin) else 0
-        self._link.send(self._outbox[:count])
-        del self._outbox[:count]

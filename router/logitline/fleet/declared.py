@@ -1,7 +1,7 @@
 """What replicas can do: narrowed by the config, and summed up over the fleet."""
 
 from collections.abc import Collection, Iterable
-from typing import get_args
+from typing import NamedTuple, get_args
 
 from msgspec.structs import replace
 
@@ -53,23 +53,70 @@ def widest(declarations: Collection[Ready]) -> Ready:
     )
 
 
-def first_unmet(ready: Ready, begins: Iterable[Begin]) -> Unmet | None:
-    checked = None
-    for begin in begins:
-        # Another choice of the same prompt is not worth another pass over its ids.
-        same = begin.max_new, begin.ids, replace(begin.params, choice=0)
-        if same != checked and (problem := unmet(ready, begin)) is not None:
-            return problem
-        checked = same
-    return None
+class Needs:
+    """Which replicas can serve a request. Equal declarations are judged once."""
+
+    def __init__(self, begins: list[Begin], open_ended: bool) -> None:
+        self._begins = begins
+        self._verdicts: dict[Ready, Unmet | None] = {}
+        # In which each sequence can start and pass its `min_tokens`. A beam search cannot be resumed.
+        self._least_context = _UNBOUNDED
+        if open_ended and not any(begin.params.beams for begin in begins):
+            lengths = (len(begin.ids) + max(begin.params.min_tokens - 1, 0) for begin in begins)
+            self._least_context = max(lengths, default=0)
+
+    def unmet(self, ready: Ready) -> Unmet | None:
+        if ready not in self._verdicts:
+            self._verdicts[ready] = next(filter(None, (unmet(ready, begin) for begin in self._begins)), None)
+        return self._verdicts[ready]
+
+    def allow(self, ready: Ready, others: Iterable[Ready]) -> bool:
+        """A context may be too short for an open-ended reply, if one of the others can take over."""
+        if self.unmet(ready) is None:
+            return True
+        if ready.ctx < self._least_context or "exact" not in ready.features:
+            return False
+        return self.unmet(replace(ready, ctx=_UNBOUNDED)) is None and any(
+            same_weights(ready, other) and "exact" in other.features and self.unmet(other) is None
+            for other in others
+        )
 
 
-def other_model(ready: Ready, vocab: int | None) -> str | None:
-    """Why the router's tokenizer would give this replica's ids the wrong text, as far as READY can tell."""
-    # A path may differ from machine to machine, and an engine that names no model may have none.
-    if ready.model and vocab is not None and ready.vocab != vocab:
-        return f"it serves {ready.model}, with {ready.vocab} token ids, and the router's model has {vocab}"
-    return None
+def same_weights(one: Ready, other: Ready) -> bool:
+    return one.fingerprint == other.fingerprint and one.weight_version == other.weight_version
+
+
+class RouterModel(NamedTuple):
+    """The model whose tokenizer the router has, as far as it is known."""
+
+    vocab: int | None = None
+    tokenizer: str = ""
+    end_ids: tuple[int, ...] = ()
+
+    def conflict(self, ready: Ready) -> str | None:
+        """Why the router would give this replica's ids the wrong text, as far as READY can tell."""
+        # A path may differ from machine to machine, and an engine that names no model may have none.
+        if ready.model and self.vocab is not None and ready.vocab != self.vocab:
+            sizes = f"with {ready.vocab} token ids, and the router's model has {self.vocab}"
+            return f"it serves {ready.model}, {sizes}"
+        if ready.tokenizer and self.tokenizer and ready.tokenizer != self.tokenizer:
+            return (
+                f"it serves {ready.model or 'a model'}, whose tokenizer has another vocabulary "
+                f"({ready.tokenizer}) than the router's ({self.tokenizer})"
+            )
+        return None
+
+    def other_ends(self, ready: Ready) -> str | None:
+        if not (ready.end_ids and (self.end_ids or self.tokenizer)):
+            return None
+        # A config may keep a default id that its own vocabulary does not reach.
+        theirs, ours = (
+            sorted({token for token in ids if 0 <= token < ready.vocab})
+            for ids in (ready.end_ids, self.end_ids)
+        )
+        if theirs == ours:
+            return None
+        return f"its checkpoint has the end ids {theirs}, but the router's {ours} stay in force"
 
 
 def refusal(problems: Iterable[Unmet]) -> RequestError:

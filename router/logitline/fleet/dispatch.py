@@ -8,9 +8,12 @@ from logitline.config import FleetSettings
 from logitline.errors import RequestError
 from logitline.fleet import routing
 from logitline.fleet.connection import Connection
+from logitline.fleet.declared import same_weights
 from logitline.fleet.job import MAX_DEATHS, Job
+from logitline.fleet.phases import UPDATE, Life, UpdatePhase
 from logitline.fleet.sequence import Sequence
 from logitline.metrics import Metrics
+from logitline_protocol.lines import Ready
 
 _TURN = 32  # prompts of one request that are placed before the requests behind it have a turn
 
@@ -22,18 +25,19 @@ class Dispatcher:
         self.settings = settings
         self.metrics = metrics
         self.connections: list[Connection] = []
+        self.declarations: set[Ready] = set()  # also of replicas that are down
         self.jobs: dict[Job, None] = {}
         self.queue: OrderedDict[Job, None] = OrderedDict()
         self.queued_tokens = 0
         self.paused = False  # by an administrator
-        self.updating = False  # the weights are about to change
+        self.update = Life(UPDATE)  # which the Updater moves
         self._choices = itertools.count(1)
 
     def admit(self, job: Job) -> None:
         while job.pending and self._place_next(job):
             pass
         if job.pending:
-            if job.bound_to is None and self._is_full(job):
+            if job.waiting and self._is_full(job):
                 self.metrics.refused.inc()
                 text = "The server's queue is full. Try again shortly."
                 raise RequestError(text, status=429, code="queue_full", retry_after=1)
@@ -93,7 +97,7 @@ class Dispatcher:
         return bool(self.queue) and self.queued_tokens + job.tokens > self.settings.max_queued_tokens
 
     def _is_held(self, job: Job) -> bool:
-        return job.bound_to is None and (self.paused or self.updating)
+        return job.waiting and (self.paused or self.update.phase is not UpdatePhase.IDLE)
 
     def _place_next(self, job: Job) -> bool:
         if self._is_held(job):
@@ -110,12 +114,15 @@ class Dispatcher:
 
     def _place(self, job: Job, sequences: list[Sequence], candidates: list[Connection]) -> None:
         first = sequences[0].begin
-        by_prefix = self.settings.routing == "prefix" and len(self.connections) > 1
-        blocks = routing.prefix_blocks(first) if by_prefix else []
+        if self.settings.routing == "prefix" and len(self.connections) > 1:
+            job.trail.advance(first)
+            blocks = job.trail.blocks
+        else:
+            blocks = []
         chosen = routing.choose(candidates, len(first.ids), blocks)
         chosen.last_chosen = next(self._choices)
         prefill = len(first.ids) - chosen.prefixes.known_tokens(blocks)
-        chosen.prefixes.remember(blocks)
+        chosen.prefixes.remember(blocks, job.trail.reused)
         if not job.placed:
             self.metrics.queue_time.observe(time.monotonic() - job.admitted)
         job.placed += 1
@@ -125,14 +132,16 @@ class Dispatcher:
 
     def _suitable(self, job: Job, sequences: list[Sequence]) -> list[Connection]:
         """The replicas that could serve these sequences of the job, given room."""
-        suitable = [connection for connection in self.connections if self._suits(job, connection)]
-        if any(sequence.has_delivered and not sequence.ended for sequence in sequences):
+        sequences = [sequence for sequence in sequences if not sequence.ended]
+        length = max((sequence.length for sequence in sequences), default=0)
+        suitable = [each for each in self.connections if length <= each.ready.ctx and self._suits(job, each)]
+        if any(sequence.has_delivered for sequence in sequences):
             return [connection for connection in suitable if "exact" in connection.ready.features]
         return suitable
 
     def _candidates(self, job: Job, sequences: list[Sequence]) -> list[Connection]:
         suitable = self._suitable(job, sequences)
-        if job.bound_to is not None:
+        if not job.waiting:
             suitable = [connection for connection in suitable if connection.serving] or suitable
         if job.avoid is not None:
             suitable = [connection for connection in suitable if connection is not job.avoid] or suitable
@@ -142,14 +151,12 @@ class Dispatcher:
             if connection.has_room and not (job.deaths and _would_endanger(job, connection))
         ]
 
-    @staticmethod
-    def _suits(job: Job, connection: Connection) -> bool:
-        ready, bound = connection.ready, job.bound_to
-        if bound is None:
-            return connection.serving and job.unmet(ready) is None
-        # A started request may finish on a replica that takes no new ones.
-        equal = ready.fingerprint == bound.fingerprint and ready.weight_version == bound.weight_version
-        return equal and not connection.leaving and job.unmet(ready) is None
+    def _suits(self, job: Job, connection: Connection) -> bool:
+        if job.bound_to is None:
+            takes = connection.serving
+        else:  # A started request may finish on a replica that takes no new ones.
+            takes = not connection.leaving and same_weights(connection.ready, job.bound_to)
+        return takes and job.needs.allow(connection.ready, self.declarations)
 
 
 def unavailable() -> RequestError:

@@ -1,6 +1,7 @@
 """The fleet as the rest of the router sees it."""
 
 import asyncio
+import logging
 import time
 
 from logitline.config import Config
@@ -17,6 +18,8 @@ from logitline.metrics import Metrics
 from logitline.status import FleetStatus
 from logitline_protocol.lines import Begin, Ready
 
+_log = logging.getLogger("logitline")
+
 _TICK_SECONDS = 0.25
 _STARTUP_POLL_SECONDS = 0.02
 _FIXED_KEYS = ("model", "served_model_name", "host", "port")
@@ -29,13 +32,14 @@ class Fleet:
         self.config = config
         self.config_problem: str | None = None  # set by whoever watches the config file
         self.declared: Ready | None = None  # the widest of what replicas declare, kept while they are down
-        self.vocab: int | None = None  # of the model whose tokenizer the router has
+        self.model = declared.RouterModel()
+        self.has_started = False
         self.metrics = Metrics(self.status)
         self._dispatcher = Dispatcher(config.fleet, self.metrics)
-        self._updater = Updater(self._dispatcher)
+        self._updater = Updater(self._dispatcher, lambda ready: self.model.conflict(ready))
         self._roster = Roster(self)
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._has_started = self._closed = False
+        self._tasks: set[asyncio.Task[object]] = set()
+        self._closed = False
 
     # Life cycle
 
@@ -48,9 +52,9 @@ class Fleet:
         self, vocab: int | None, tokenizer: str = "", end_ids: tuple[int, ...] = ()
     ) -> None:
         """Refuse replicas of another model from now on. They start before the router has read its own."""
-        self.vocab = vocab
-        for replica in self._roster:
-            replica.check_model()
+        self.model = declared.RouterModel(vocab, tokenizer, end_ids)
+        self._check_models()
+        self._replicas_changed()
 
     async def wait_ready(self) -> None:
         """Wait for all of the router's own processes, and for some replica at all."""
@@ -88,14 +92,18 @@ class Fleet:
     # Requests
 
     def submit(self, begins: list[Begin], *, open_ended: bool = False) -> Ticket:
-        """Admit all sequences of one request, each with its index as `slot`. Raises RequestError at once."""
-        job = Job(begins, self._dispatcher)
-        connections = self._dispatcher.connections
-        if self._closed or all(job.unmet(connection.ready) for connection in connections):
+        """Admit all sequences of one request, each with its index as `slot`. Raises RequestError at once.
+
+        `open_ended` says that `max_new` is only what the widest context leaves.
+        """
+        dispatcher = self._dispatcher
+        job = Job(begins, dispatcher, open_ended)
+        up = (connection.ready for connection in dispatcher.connections)
+        if self._closed or not any(job.needs.allow(ready, dispatcher.declarations) for ready in up):
             self._check_worth_waiting(job)
         job.ticket.weight_version = self.weight_version  # in case that it is aborted before it starts
         job.ticket.fingerprint = self.declared.fingerprint if self.declared else ""
-        self._dispatcher.admit(job)
+        dispatcher.admit(job)
         return job.ticket
 
     # Administration
@@ -112,17 +120,42 @@ class Fleet:
         for job in list(self._dispatcher.jobs):
             job.abort()
 
-    async def flush(self) -> None:
-        connections = self._dispatcher.connections
-        await asyncio.gather(*(each.flush() for each in connections if "flush" in each.ready.features))
+    async def flush(self) -> str | None:
+        """Gives a warning if a cache was out of reach. Raises RequestError if a replica has failed to."""
+        asked = [each for each in self._dispatcher.connections if "flush" in each.ready.features]
+        # A process of our own that is down comes back with an empty cache.
+        missed = {
+            replica.spec.name: "it cannot flush" if replica.connection else "it is down"
+            for replica in self._roster.planned.values()
+            if replica.connection not in asked and (replica.connection or replica.spec.address)
+        }
+        staying = {connection for connection in asked if connection.staying}
+        problems = zip(asked, await asyncio.gather(*(each.flush() for each in asked)), strict=True)
+        if failed := {each.name: problem for each, problem in problems if problem and each in staying}:
+            raise RequestError(_not_flushed(failed | missed), status=502, code="flush_failed")
+        if missed:
+            _log.warning("%s", _not_flushed(missed))
+        return _not_flushed(missed) or None
 
-    async def update_weights(self, model_path: str, weight_version: str, abort_all: bool = False) -> None:
-        """Returns when every replica serves the new weights. Raises RequestError if none does."""
+    async def update_weights(
+        self, model_path: str, weight_version: str, abort_all: bool = False
+    ) -> str | None:
+        """Returns when every replica serves the new weights, with any warning, or raises RequestError."""
         # A caller that hangs up must not leave the fleet half updated.
-        task = asyncio.create_task(self._updater.update(Weights(model_path, weight_version), abort_all))
+        task = asyncio.create_task(self._update(Weights(model_path, weight_version), abort_all))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
-        await asyncio.shield(task)
+        return await asyncio.shield(task)
+
+    async def _update(self, weights: Weights, abort_all: bool) -> str | None:
+        try:
+            warnings = await self._updater.update(weights, abort_all)
+        finally:
+            self._check_models()
+            self._replicas_changed()
+        up = (replica for replica in self._roster if replica.connection)
+        warnings += [f"Replica {each.spec.name}: {each.warning}." for each in up if each.warning]
+        return " ".join(warnings) or None
 
     # State
 
@@ -130,7 +163,11 @@ class Fleet:
     def healthy(self) -> bool:
         """Whether a request can be served, if only after a pause."""
         serving = any(connection.serving for connection in self._dispatcher.connections)
-        return serving and self._has_started and not self._closed
+        return serving and self.has_started and not self._closed
+
+    @property
+    def vocab(self) -> int | None:
+        return self.model.vocab
 
     @property
     def model_path(self) -> str:
@@ -169,20 +206,29 @@ class Fleet:
         self._replicas_changed()
 
     def redeclared(self, connection: Connection, before: Ready) -> None:
-        self._updater.redeclared(connection, before)
+        if not self._updater.loading:  # which first has such a replica go back
+            self._check_models()
+        if not self.model.conflict(connection.ready):
+            self._updater.redeclared(connection, before)
         self._replicas_changed()
 
     def slots_freed(self) -> None:
         self._dispatcher.place_waiting()
 
+    def _check_models(self) -> None:
+        for replica in self._roster:
+            replica.check_model()
+
     def _replicas_changed(self) -> None:
         # Those that serve come first, so that the fingerprint is a current one.
         known = [each.ready for each in self._dispatcher.connections if each.serving]
         known += [ready for replica in self._roster if (ready := replica.declared) is not None]
+        known = [ready for ready in known if not self.model.conflict(ready)]
+        self._dispatcher.declarations = set(known)
         if known:
             self.declared = declared.widest(known)
-        if self._dispatcher.connections and not self._has_started:
-            self._has_started = all(
+        if self._dispatcher.connections and not self.has_started:
+            self.has_started = all(
                 each.last_ready or each.spec.address for each in self._roster.planned.values()
             )
         self._dispatcher.place_waiting()
@@ -197,9 +243,10 @@ class Fleet:
         for replica in self._roster.planned.values():
             ready = replica.declared or by_group.get(replica.group)
             ready = ready or declared.at_most(replica.group, self.declared, self.config.processors)
-            if problem := job.unmet(ready):
+            problem = job.needs.unmet(ready)
+            if problem and not job.needs.allow(ready, self._dispatcher.declarations):
                 problems.append(problem)
-            elif self._has_started and replica.down_since > patience:
+            elif self.has_started and replica.down_since > patience:
                 return
             else:
                 could = True
@@ -218,3 +265,7 @@ class Fleet:
         while True:
             await self._roster.resolve()
             await asyncio.sleep(self.config.fleet.dns_seconds)
+
+
+def _not_flushed(reasons: dict[str, str]) -> str:
+    return " ".join(f"The cache of replica {name} was not flushed: {why}." for name, why in reasons.items())

@@ -6,11 +6,13 @@ from typing import Protocol
 from logitline.config import FleetSettings
 from logitline.errors import REPLICA_FAILURE, RequestError
 from logitline.fleet.connection import Connection
-from logitline.fleet.declared import first_unmet
+from logitline.fleet.declared import Needs
+from logitline.fleet.phases import JOB, JobPhase, Life
+from logitline.fleet.prompts import distinct_tokens, group_numbers
+from logitline.fleet.routing import Trail
 from logitline.fleet.sequence import Sequence
 from logitline.fleet.ticket import Ticket
 from logitline.metrics import Metrics
-from logitline_protocol.capabilities import Unmet
 from logitline_protocol.lines import RETRYABLE, Begin, Done, Error, Ready, SlotLine, Token
 
 MAX_DEATHS = 3
@@ -32,42 +34,44 @@ class Desk(Protocol):
 
 
 class Job:
-    def __init__(self, begins: list[Begin], desk: Desk) -> None:
+    def __init__(self, begins: list[Begin], desk: Desk, open_ended: bool = False) -> None:
+        self.life = Life(JOB)
         self.ticket = Ticket(self)
+        self.needs = Needs(begins, open_ended)
+        self.trail = Trail()
         self.admitted = time.monotonic()
         self.pending: dict[int, list[Sequence]] = {}  # a prompt's choices, which go to one replica together
         self.bound_to: Ready | None = None  # once started, it runs only on replicas equal to this one
         self.deaths = 0  # the most that any of its sequences has seen
         self.avoid: Connection | None = None
-        self.parked = False  # its reader has fallen behind, so it holds no slot
         self.stranded = 0.0  # seconds that no replica for it has been up
         self.placed = 0
-        self.tokens = 0
         self._desk = desk
-        self._begins = begins
         self._sequences = [Sequence(begin) for begin in begins]
-        self._prompt_of: list[int] = []
+        self._prompt_of = group_numbers(begins)
         self._running: dict[Sequence, tuple[Connection, int]] = {}
+        self._used: set[Connection] = set()  # these hold its shared values
         self._open = len(begins)
-        self._verdicts: dict[Ready, Unmet | None] = {}
         self._last_message = 0.0
         self._has_lines = self._has_token = False
-        for index, begin in enumerate(begins):
-            if not index or begin.ids != begins[index - 1].ids:
-                choices = self.pending[len(self.pending)] = []
-                self.tokens += len(begin.ids)
-            choices.append(self._sequences[index])
-            self._prompt_of.append(len(self.pending) - 1)
+        for prompt, sequence in zip(self._prompt_of, self._sequences, strict=True):
+            self.pending.setdefault(prompt, []).append(sequence)
+        self.tokens = distinct_tokens(choices[0].begin.ids for choices in self.pending.values())
 
-    def unmet(self, ready: Ready) -> Unmet | None:
-        if ready not in self._verdicts:
-            self._verdicts[ready] = first_unmet(ready, self._begins)
-        return self._verdicts[ready]
+    @property
+    def waiting(self) -> bool:
+        return self.life.phase is JobPhase.WAITING
+
+    @property
+    def ended(self) -> bool:
+        return self.life.phase is JobPhase.ENDED
 
     def start(self, connection: Connection, sequence: Sequence, work: int) -> None:
-        if self.bound_to is None:
+        if self.waiting:
+            self.life.enter(JobPhase.STARTED)
             self.bound_to = ready = connection.ready
             self.ticket.fingerprint, self.ticket.weight_version = ready.fingerprint, ready.weight_version
+        self._used.add(connection)
         self._running[sequence] = connection, connection.begin(self, sequence, work)
 
     # What replicas do.
@@ -80,12 +84,16 @@ class Job:
                 self.lose(source, [sequence], "it cancelled a sequence unasked")
                 return
             del self._running[sequence]
-            self._end(sequence, line)
+            if sequence.is_cut_short(line):
+                self._wait_again(sequence)
+                self._desk.requeue(self)
+            else:
+                self._end(sequence, line)
         else:
             unread = self.ticket.unread
             if now != self._last_message:
                 self._last_message = now
-                if len(unread) > self._desk.settings.max_unread_lines:
+                if self.ticket.backlog() > self._desk.settings.max_unread_lines:
                     self._park()
                     return
             if isinstance(line, Token):
@@ -104,6 +112,7 @@ class Job:
         if all(sequence.ended for sequence in sequences):
             return
         if not (self._has_lines or self._running):
+            self.life.enter(JobPhase.WAITING)
             self.bound_to = None
         self.avoid = source
         self._desk.metrics.failovers.inc()
@@ -112,12 +121,7 @@ class Job:
     # What the ticket's holder does.
 
     def stop(self, index: int) -> None:
-        unread = self.ticket.unread
-        unread[:] = [line for line in unread if line.slot != index or isinstance(line, Done)]
-        for line in unread:
-            if line.slot == index and isinstance(line, Done):
-                line.reason = "cancel"
-        if not self._open or (sequence := self._sequences[index]).ended or sequence.stopped:
+        if self.ended or (sequence := self._sequences[index]).ended or sequence.stopped:
             return
         sequence.stopped = True
         if sequence in self._running:
@@ -127,7 +131,7 @@ class Job:
             self._end(sequence, Done(index, "cancel"))
 
     def abort(self) -> None:
-        if self._open:
+        if not self.ended:
             for sequence in self._sequences:
                 if not sequence.ended:
                     sequence.stopped = True
@@ -135,18 +139,18 @@ class Job:
             self.close()
 
     def close(self) -> None:
-        if self._open:
+        if not self.ended:
             self._desk.metrics.cancelled.inc()
             self._finish(None)
 
     def caught_up(self) -> None:
-        if self.parked and self._open:
-            self.parked = False
+        if self.life.phase is JobPhase.PARKED:
+            self.life.enter(JobPhase.STARTED)
             self._desk.requeue(self)
             self._desk.place_waiting()
 
     def fail(self, error: RequestError) -> None:
-        if self._open:
+        if not self.ended:
             self._desk.metrics.failed.inc()
             self._finish(error)
 
@@ -175,11 +179,14 @@ class Job:
             text = "The reply was interrupted, and its replica is not exact, so it cannot be resumed."
             self.fail(RequestError(text, status=502, code=REPLICA_FAILURE))
         else:
-            self.pending.setdefault(self._prompt_of[sequence.begin.slot], []).append(sequence)
+            self._wait_again(sequence)
+
+    def _wait_again(self, sequence: Sequence) -> None:
+        self.pending.setdefault(self._prompt_of[sequence.begin.slot], []).append(sequence)
 
     def _park(self) -> None:
         """Give the slots up until the reader is back. Exactness makes that lossless."""
-        self.parked = True
+        self.life.enter(JobPhase.PARKED)
         self._desk.dequeue(self)
         for sequence, source in self._release():
             self._reopen(sequence, source, None)
@@ -188,6 +195,8 @@ class Job:
         running, self._running = self._running, {}
         for connection, slot in running.values():
             connection.disown(slot)
+        while self._used:
+            self._used.pop().release(self)
         return [(sequence, connection) for sequence, (connection, _) in running.items()]
 
     def _time(self, sequence: Sequence, now: float) -> None:
@@ -212,10 +221,11 @@ class Job:
             self._finish(None)
 
     def _finish(self, failure: RequestError | None) -> None:
+        self.life.enter(JobPhase.ENDED)
         self._release()
         for sequence in self._sequences:
             sequence.ended = True
         # A job and its ticket refer to each other, so the prompts would otherwise wait for the collector.
-        self._open, self._sequences, self._begins, self.pending = 0, [], [], {}
+        self._sequences, self.pending, self.needs, self.trail = [], {}, Needs([], False), Trail()
         self._desk.forget(self)
         self.ticket.finish(failure)

@@ -10,8 +10,9 @@ from typing import Any, Protocol, TypeVar
 
 from logitline.config import Config, ReplicaGroup
 from logitline.fleet.connection import Connection, Watcher
-from logitline.fleet.declared import narrowed, other_model
+from logitline.fleet.declared import RouterModel, narrowed
 from logitline.fleet.handshake import Lost, greet
+from logitline.fleet.phases import ConnectionPhase
 from logitline.fleet.plan import Spec
 from logitline.fleet.process import Child
 from logitline.status import ReplicaState, ReplicaStatus
@@ -33,7 +34,8 @@ Result = TypeVar("Result")
 
 class Supervisor(Watcher, Protocol):
     config: Config
-    vocab: int | None
+    model: RouterModel
+    has_started: bool
 
     def joined(self, connection: Connection) -> None: ...
 
@@ -50,6 +52,7 @@ class Replica:
         self.connection: Connection | None = None
         self.last_ready: Ready | None = None
         self.problem: str | None = None
+        self.warning: str | None = None
         self.down_since = time.monotonic()
         self._supervisor = supervisor
         self._child: Child | None = None
@@ -81,8 +84,8 @@ class Replica:
         self._deadline = time.monotonic() + seconds
         if self.connection is None:
             self.end()
-        else:
-            self.connection.retiring = True
+        elif not self.connection.leaving:
+            self.connection.life.enter(ConnectionPhase.RETIRING)
 
     def end(self) -> None:
         if not self.task.cancelling():
@@ -106,10 +109,19 @@ class Replica:
             self._give_up(verdict)
 
     def check_model(self) -> None:
-        """For one that connected before the router knew its vocabulary."""
-        if self.connection and (problem := other_model(self.connection.ready, self._supervisor.vocab)):
-            self.connection.leaving, self.last_ready = True, None
+        """Judge what it declares now. The router may have read its own tokenizer only after it joined."""
+        connection, model = self.connection, self._supervisor.model
+        if connection is None:
+            return
+        if problem := model.conflict(connection.ready):
+            connection.life.enter(ConnectionPhase.LEAVING)
+            self.last_ready = self.warning = None
             self._give_up(problem)
+            return
+        self.last_ready = connection.declared
+        if (warning := model.other_ends(connection.ready)) not in (None, self.warning):
+            _log.warning("%s: %s", self.spec.name, warning)
+        self.warning = warning
 
     def status(self) -> ReplicaStatus:
         status = ReplicaStatus(
@@ -118,6 +130,7 @@ class Replica:
             pid=self._child.process.pid if self._child else None,
             restarts=self._restarts,
             problem=self.problem,
+            warning=self.warning,
             served=self._served,
         )
         if (connection := self.connection) is not None:
@@ -157,7 +170,8 @@ class Replica:
                 problem = f"it met {error!r}"
             if self._served > served or (self.down_since > started + _STABLE_SECONDS):
                 delay = _FIRST_DELAY
-            is_fatal = not self.settled and not self.spec.address  # the fleet reports these
+            # The fleet reports these.
+            is_fatal = not (self._supervisor.has_started or self.settled or self.spec.address)
             if not is_fatal and (problem != self.problem or self.down_since > started):
                 _log.warning("%s is down: %s", self.spec.name, problem)
             self.problem = problem
@@ -207,13 +221,13 @@ class Replica:
         return child
 
     async def _serve(self, link: Link, ready: Ready) -> None:
-        if problem := other_model(ready, self._supervisor.vocab):
+        if problem := self._supervisor.model.conflict(ready):
             raise Lost(problem)
         if self._child is not None:
             self._child.starting = False
         connection = self.connection = Connection(self.spec, link, ready, self.group, self._supervisor)
-        self.last_ready = ready
         _log.info("%s is ready: %s, fingerprint %s", self.spec.name, ready.model, ready.fingerprint)
+        self.check_model()
         fault = None
         try:
             self._supervisor.joined(connection)

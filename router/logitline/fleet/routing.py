@@ -1,9 +1,11 @@
 """Which replica gets which sequences. Work is counted in prompt tokens to compute."""
 
+from bisect import bisect_left
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Protocol, TypeVar
 
+from logitline.fleet.prompts import common_start
 from logitline_protocol.lines import Begin
 
 _BLOCK = 32  # tokens per remembered piece of a prefix
@@ -19,13 +21,31 @@ def decode_work(begin: Begin) -> int:
     return _DECODE_WEIGHT * (min(begin.max_new, _EXPECTED_OUTPUT) + 1) * (begin.params.beams or 1)
 
 
-def prefix_blocks(begin: Begin) -> list[int]:
-    """A hash for each whole block of the prompt, which also covers all that comes before it."""
-    ids, running = begin.ids, hash(begin.params.salt)
-    return [
-        running := hash((running, *ids[start : start + _BLOCK]))
-        for start in range(0, len(ids) - _BLOCK + 1, _BLOCK)
-    ]
+def prefix_blocks(begin: Begin, first: Sequence[int] = ()) -> list[int]:
+    """A hash for each whole block of the prompt, which also covers all that comes before it.
+
+    `first` are those of its first blocks, if they are known.
+    """
+    ids, running = begin.ids[len(first) * _BLOCK :], first[-1] if first else hash(begin.params.salt)
+    starts = range(0, len(ids) - _BLOCK + 1, _BLOCK)
+    return [*first, *[running := hash((running, *ids[start : start + _BLOCK])) for start in starts]]
+
+
+class Trail:
+    """The blocks of one request's prompts in turn. What a prompt shares with the last is hashed once."""
+
+    def __init__(self) -> None:
+        self.blocks: list[int] = []
+        self.reused = 0  # how many of the blocks the prompt before had too
+        self._last: Begin | None = None
+
+    def advance(self, begin: Begin) -> None:
+        last, self._last = self._last, begin
+        if last is not None and last.params.salt == begin.params.salt:
+            self.reused = common_start(last.ids, begin.ids) // _BLOCK
+        else:
+            self.reused = 0
+        self.blocks = prefix_blocks(begin, self.blocks[: self.reused])
 
 
 class PrefixMemory:
@@ -35,12 +55,11 @@ class PrefixMemory:
         self._blocks: OrderedDict[int, None] = OrderedDict()
 
     def known_tokens(self, blocks: list[int]) -> int:
-        for count, block in enumerate(blocks):
-            if block not in self._blocks:
-                return count * _BLOCK
-        return len(blocks) * _BLOCK
+        return _BLOCK * bisect_left(blocks, True, key=lambda block: block not in self._blocks)
 
-    def remember(self, blocks: list[int]) -> None:
+    def remember(self, blocks: list[int], fresh: int = 0) -> None:
+        """The first `fresh` blocks have only just been sent somewhere, and need no renewal if it was here."""
+        blocks = blocks[min(fresh, self.known_tokens(blocks) // _BLOCK) :]
         # Backwards, so that a prefix is forgotten from its end, as in the replica's cache.
         for block in reversed(blocks):
             self._blocks[block] = None

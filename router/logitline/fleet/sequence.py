@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from logitline_protocol.lines import Beam, Begin, Done, Logprob, PromptLogprob, SlotLine, Token
+from logitline_protocol.shared import Ids, derived
 
 
 class Sequence:
@@ -23,6 +24,17 @@ class Sequence:
     @property
     def has_delivered(self) -> bool:
         return bool(self.output) or self._next_position > self.begin.params.prompt_start
+
+    @property
+    def length(self) -> int:
+        """The context that its next token needs."""
+        return len(self.begin.ids) + len(self.output)
+
+    def is_cut_short(self, done: Done) -> bool:
+        """Whether its slot has ended only because the replica's context has."""
+        begin = self.begin
+        unfinished = begin.params.resume + len(self.output) < begin.max_new
+        return done.reason == "length" and unfinished and not (self.stopped or begin.params.beams)
 
     def take(self, line: Token | Logprob | PromptLogprob | Beam | Done, delivered: list[SlotLine]) -> None:
         """Append to `delivered` whatever this line completes.
@@ -60,25 +72,27 @@ class Sequence:
         begin, output = self.begin, self.output
         if self.stopped:
             return Done(begin.slot, "cancel")
-        if output and output[-1] in begin.params.stop_ids:
+        if output and output[-1] in derived(begin.params.stop_ids, frozenset):
             return Done(begin.slot, "stop")
         if self.has_delivered and len(output) == begin.max_new and not self._owes_prompt_logprobs:
             return Done(begin.slot, "length")
         return None
 
-    def remainder(self, slot: int, fingerprint: str) -> Begin:
-        """The BGEN that asks for all that has not been delivered."""
-        begin = self.begin
+    def remainder(self, slot: int, fingerprint: str, context: int | None = None) -> Begin:
+        """The BGEN that asks for all that has not been delivered, as far as the context reaches."""
+        begin, max_new = self.begin, self.begin.max_new
+        if context is not None:
+            max_new = min(max_new, context - (len(begin.ids) - begin.params.resume) + 1)
         params = replace(begin.params, fingerprint=fingerprint)
         if not self.has_delivered:
-            return Begin(slot, begin.max_new, begin.ids, params)
+            return Begin(slot, max_new, begin.ids, params)
         if self._owes_prompt_logprobs:
             params = replace(params, prompt_start=self._next_position)
         else:
             named = () if params.logprobs is None else params.ids
             params = replace(params, prompt_logprobs=None, prompt_mode="raw", prompt_start=1, ids=named)
         params = replace(params, resume=params.resume + len(self.output))
-        return Begin(slot, begin.max_new, begin.ids + self.output, params)
+        return Begin(slot, max_new, Ids(begin.ids, self.output.copy()), params)
 
     @property
     def _owes_prompt_logprobs(self) -> bool:

@@ -4,7 +4,9 @@ import asyncio
 from typing import Protocol, Self
 
 from logitline.errors import RequestError
-from logitline_protocol.lines import SlotLine
+from logitline_protocol.lines import Done, Logprob, PromptLogprob, SlotLine
+
+_VALUES_PER_LINE = 32  # a line counts once more for every so many logprobs in it
 
 
 class Handle(Protocol):
@@ -25,7 +27,18 @@ class Ticket:
     A failure raises RequestError after the lines that came before it. Failover cannot be seen.
     """
 
-    __slots__ = ("_failure", "_handle", "_over", "_reader", "fingerprint", "unread", "weight_version")
+    __slots__ = (
+        "_backlog",
+        "_failure",
+        "_handle",
+        "_measured",
+        "_over",
+        "_reader",
+        "_stopped",
+        "fingerprint",
+        "unread",
+        "weight_version",
+    )
 
     def __init__(self, handle: Handle) -> None:
         self.fingerprint = ""  # both are set by the time that the first lines come
@@ -33,6 +46,8 @@ class Ticket:
         self.unread: list[SlotLine] = []
         self._handle = handle
         self._reader: asyncio.Future[None] | None = None
+        self._measured = self._backlog = 0  # the size of the first so many unread lines
+        self._stopped: set[int] = set()
         self._over = False
         self._failure: RequestError | None = None
 
@@ -40,7 +55,7 @@ class Ticket:
         return self
 
     async def __anext__(self) -> list[SlotLine]:
-        while not self.unread:
+        while not (lines := self._take()):
             if self._failure is not None:
                 raise self._failure
             if self._over:
@@ -49,11 +64,11 @@ class Ticket:
             if not (self.unread or self._over):
                 self._reader = asyncio.get_running_loop().create_future()
                 await self._reader
-        lines, self.unread = self.unread, []
         return lines
 
     def stop(self, index: int) -> None:
         """End one sequence early. Nothing more comes for it but DONE cancel, which has the cache counts."""
+        self._stopped.add(index)
         self._handle.stop(index)
 
     def abort(self) -> None:
@@ -63,9 +78,30 @@ class Ticket:
     def close(self) -> None:
         """Free all that the request holds. Always call it; a second call does nothing."""
         self._handle.close()
-        self.unread = []
+        self._take()
+
+    def _take(self) -> list[SlotLine]:
+        lines, self.unread = self.unread, []
+        self._measured = self._backlog = 0
+        if self._stopped:
+            # Here and not in `stop`, which would make a pass over the lines for each sequence.
+            stopped, self._stopped = self._stopped, set()
+            lines = [line for line in lines if line.slot not in stopped or isinstance(line, Done)]
+            for line in lines:
+                if line.slot in stopped and isinstance(line, Done):
+                    line.reason = "cancel"
+        return lines
 
     # The fleet's side.
+
+    def backlog(self) -> int:
+        """The unread lines, of which a long one counts as several."""
+        for line in self.unread[self._measured :]:
+            self._backlog += 1
+            if isinstance(line, (Logprob, PromptLogprob)):
+                self._backlog += (len(line.scores.top_ids) + len(line.scores.named_ids)) // _VALUES_PER_LINE
+        self._measured = len(self.unread)
+        return self._backlog
 
     def wake(self) -> None:
         reader, self._reader = self._reader, None

@@ -3,11 +3,12 @@
 import asyncio
 import logging
 import time
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 from logitline.errors import RequestError
 from logitline.fleet.connection import Connection
 from logitline.fleet.dispatch import Dispatcher, unavailable
+from logitline.fleet.phases import ConnectionPhase, JobPhase, UpdatePhase
 from logitline.fleet.versions import Versions, Weights
 from logitline_protocol.lines import Ready
 
@@ -17,15 +18,22 @@ _POLL_SECONDS = 0.005
 
 
 class Updater:
-    def __init__(self, dispatcher: Dispatcher) -> None:
+    def __init__(self, dispatcher: Dispatcher, conflict: Callable[[Ready], str | None]) -> None:
+        """`conflict` says why the router cannot work with what a replica declares."""
         self.versions = Versions()
         self._dispatcher = dispatcher
         self._one_at_a_time = asyncio.Lock()
-        self._loading = False
+        self._life = dispatcher.update
+        self._conflict = conflict
         self._due: dict[Connection, float] = {}  # when each outdated replica is to be caught up
         # A checkpoint may be overwritten in place, so its path and version do not say what was read.
         self._fingerprints: dict[tuple[Weights, Hashable], str] = {}
         self._catching_up: dict[Connection, asyncio.Task[None]] = {}
+
+    @property
+    def loading(self) -> bool:
+        """Whether what replicas declare is this router's own doing, and not yet the last word."""
+        return self._life.phase in (UpdatePhase.LOADING, UpdatePhase.REVERTING)
 
     def joined(self, connection: Connection) -> None:
         others = [other for other in self._dispatcher.connections if other is not connection]
@@ -35,41 +43,44 @@ class Updater:
         self.review()
 
     def redeclared(self, connection: Connection, before: Ready) -> None:
-        if not self._loading:
-            if not connection.outdated and connection.ready != before:  # another router's update
+        if not self.loading:
+            if connection.serving and connection.ready != before:  # another router's update
                 self._fingerprints.clear()
             self.versions.changed(Weights.of(before), Weights.of(connection.ready))
         self.review()
 
     def review(self) -> None:
         """Keep requests from replicas with old weights, and send those the current ones."""
-        if self._loading:
+        if self.loading:
             return
         # Another router's update reaches the replicas one by one. Give it a lease before helping.
         now, due = time.monotonic(), {}
         for connection in self._dispatcher.connections:
-            connection.outdated = self._is_outdated(connection)
+            if connection.staying:
+                outdated = self._is_outdated(connection)
+                connection.life.enter(ConnectionPhase.OUTDATED if outdated else ConnectionPhase.SERVING)
             if connection.outdated and "load" in connection.ready.features:
                 due[connection] = self._due.get(connection, now + self._dispatcher.settings.lease_seconds)
                 if due[connection] <= now and connection not in self._catching_up:
                     self._catching_up[connection] = asyncio.create_task(self._catch_up(connection))
         self._due = due
 
-    async def update(self, weights: Weights, abort_all: bool) -> None:
+    async def update(self, weights: Weights, abort_all: bool) -> list[str]:
+        """Gives what the caller should know of replicas that were lost meanwhile."""
         dispatcher = self._dispatcher
         async with self._one_at_a_time:
             self._check_replicas()
-            dispatcher.updating = True
+            self._life.enter(UpdatePhase.DRAINING)
             try:
                 if abort_all:
                     for job in list(dispatcher.jobs):
                         job.abort()
-                while any(job.bound_to is not None and not job.parked for job in dispatcher.jobs):
+                while any(job.life.phase is JobPhase.STARTED for job in dispatcher.jobs):
                     await asyncio.sleep(_POLL_SECONDS)
-                self._loading = True
-                await self._load_everywhere(weights)
+                self._life.enter(UpdatePhase.LOADING)
+                return await self._load_everywhere(weights)
             finally:
-                dispatcher.updating = self._loading = False
+                self._life.enter(UpdatePhase.IDLE)
                 self._due = dict.fromkeys(dispatcher.connections, 0.0)
                 self.review()
                 dispatcher.place_waiting()
@@ -82,7 +93,7 @@ class Updater:
         return self._fingerprints.setdefault((weights, connection.kind), fingerprint) != fingerprint
 
     def _check_replicas(self) -> list[Connection]:
-        connections = [each for each in self._dispatcher.connections if not (each.retiring or each.leaving)]
+        connections = [each for each in self._dispatcher.connections if each.staying]
         if not connections:
             raise unavailable()
         for connection in connections:
@@ -90,31 +101,36 @@ class Updater:
                 raise RequestError(f"Replica {connection.name} cannot load other weights.")
         return connections
 
-    async def _load_everywhere(self, weights: Weights) -> None:
+    async def _load_everywhere(self, weights: Weights) -> list[str]:
         before = {connection: Weights.of(connection.ready) for connection in self._check_replicas()}
         served = _fingerprints_of([connection for connection in before if not connection.outdated])
-        problems = await asyncio.gather(*(connection.load(*weights) for connection in before))
-        outcomes = dict(zip(before, problems, strict=True))
-        loaded = [connection for connection, problem in outcomes.items() if problem is None]
+        problems = await _load(dict.fromkeys(before, weights))
+        loaded = [connection for connection in before if connection not in problems]
         # One that was lost meanwhile has refused nothing, and is caught up when it is back.
-        refused = [each for each in outcomes if each not in loaded and not (loaded and each.leaving)]
-        if not refused:
+        refusals = {each: problem for each, problem in problems.items() if not (loaded and each.leaving)}
+        refusals |= {each: conflict for each in loaded if (conflict := self._conflict(each.ready))}
+        if not refusals:
             self.versions.updated(Weights.of(loaded[0].ready))
             self._fingerprints = _fingerprints_of(loaded)
             _log.info("Serving weight version %r", weights.version)
-            return
+            return [
+                f"Replica {each.name} loads them when it is back: {why}." for each, why in problems.items()
+            ]
+        refuser, reason = next(iter(refusals.items()))
+        text = f"The weights were not updated: replica {refuser.name}: {reason}"
         if loaded:
+            self._life.enter(UpdatePhase.REVERTING)
             self.versions.updated(self.versions.current or before[loaded[0]])
             self._fingerprints |= served
-            await asyncio.gather(*(connection.load(*before[connection]) for connection in loaded))
-        text = f"The weights were not updated: replica {refused[0].name}: {outcomes[refused[0]]}"
+            for connection, problem in (await _load({each: before[each] for each in loaded})).items():
+                text += f". Replica {connection.name} could not go back, and serves nothing: {problem}"
         raise RequestError(text, param="model_path")
 
     async def _catch_up(self, connection: Connection) -> None:
         try:
             weights = self.versions.current
             assert weights is not None
-            problem = None if self._loading else await connection.load(*weights)
+            problem = None if self.loading else await connection.load(*weights)
             if problem is None and Weights.of(connection.ready) == weights and connection.outdated:
                 problem = f"{weights.model} now gives another fingerprint, so it waits for the next update"
             if problem is not None:
@@ -124,6 +140,12 @@ class Updater:
             self._due[connection] = time.monotonic() + self._dispatcher.settings.lease_seconds
         finally:
             del self._catching_up[connection]
+
+
+async def _load(wanted: dict[Connection, Weights]) -> dict[Connection, str]:
+    """Gives what went wrong."""
+    problems = await asyncio.gather(*(connection.load(*weights) for connection, weights in wanted.items()))
+    return {each: problem for each, problem in zip(wanted, problems, strict=True) if problem is not None}
 
 
 def _fingerprints_of(connections: list[Connection]) -> dict[tuple[Weights, Hashable], str]:
