@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from logitline_worker.devices import open_backend
 from tests.release.checkpoints import CONFIGS, END_ID, VOCABULARY, WEIGHT_TYPES, hashes, write_checkpoint
 from tests.release.pins import Pins, digest
 from tests.support.worker import ask, make_worker, request, run
@@ -91,6 +92,16 @@ def test_a_tiny_model_has_its_released_fingerprint_and_bits(tmp_path, name, weig
 def test_a_narrowed_worker_has_its_released_fingerprint_and_bits(tmp_path):
     worker = make_worker(write_checkpoint(tmp_path), context=160, kv_tokens=256, slots=4, step_tokens=7)
     PINS.hold("narrowed", observed(worker, sampled(END_ID, long=150)))
+
+
+@pytest.mark.parametrize("compute_type", ["float32", "bfloat16", "float16"])
+def test_the_cuda_back_end_has_its_released_fingerprint(tmp_path, monkeypatch, compute_type):
+    triton = pytest.importorskip("triton")
+    if not triton.knobs.runtime.interpret:
+        pytest.skip("a GPU's architecture is part of the fingerprint")
+    monkeypatch.setattr(triton, "__version__", "3.7.0")  # and so is this
+    worker = make_worker(write_checkpoint(tmp_path, "gpt2"), open_backend("cuda", compute_type, 1))
+    PINS.hold(f"CUDA {compute_type}", worker.ready.fingerprint)
 
 
 def test_gpt2_has_its_released_fingerprint_and_bits():
