@@ -13,14 +13,21 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
 
 import uvloop
 from aiohttp import web
 
 from logitline.config import Config
+from logitline.config.pinning import Pins
 from logitline.config.watching import Edits
 from logitline.errors import StartupError
 from logitline.fleet import Fleet
+
+if TYPE_CHECKING:
+    from logitline.core import Service
+
+Result = TypeVar("Result")
 
 _log = logging.getLogger("logitline")
 
@@ -92,10 +99,12 @@ class _Server:
         host, port = self._listener.getsockname()[:2]
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         _log.info("Starting %s on %s", config.model, url)
+        pins = await _on_a_thread(lambda: Pins(config))
+        self._fleet.config = pins.applied_to(config)
         await self._fleet.start()
         try:
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._follow_edits())
+                tasks.create_task(self._follow_edits(pins))
                 await self._open_port()
                 await self._fleet.wait_ready()
                 gc.freeze()  # or every full collection would walk through all that the imports have made
@@ -108,41 +117,47 @@ class _Server:
 
     async def _open_port(self) -> None:
         """Load the tokenizer while the workers load the weights. /health then answers 503 until they have."""
-        made: Future[tuple[web.AppRunner, int | None]] = Future()
-        made.set_running_or_notify_cancel()
 
-        def make() -> None:
-            try:
-                from logitline.api import create_runner
-                from logitline.core import Service
+        def make() -> tuple["Service", web.AppRunner]:
+            from logitline.api import create_runner
+            from logitline.core import Service
 
-                service = Service(self._fleet)
-                made.set_result(
-                    (create_runner(service, shutdown_timeout=None), service.tokenizer.model_vocab)
-                )
-            except Exception as error:
-                made.set_exception(error)
+            service = Service(self._fleet)
+            return service, create_runner(service, shutdown_timeout=None)
 
-        # Not the loop's executor, which Ctrl-C would have to wait for in the middle of a download.
-        threading.Thread(target=make, name="tokenizer", daemon=True).start()
-        runner, vocab = await asyncio.wrap_future(made)
-        await self._fleet.expect_vocab(vocab)
+        service, runner = await _on_a_thread(make)
+        await service.introduce_tokenizer()
         await runner.setup()
         self._runner = runner
         await web.SockSite(runner, self._listener, backlog=_BACKLOG).start()
 
-    async def _follow_edits(self) -> None:
+    async def _follow_edits(self, pins: Pins) -> None:
         if self._edits is None:
             return
         async for _ in self._edits:
             try:
-                await self._fleet.reconfigure(self._reread())
+                await self._fleet.reconfigure(pins.applied_to(self._reread()))
             except StartupError as error:
                 self._fleet.config_problem = str(error)
                 _log.error("Keeping the old config: %s", error)
             else:
                 self._fleet.config_problem = None
                 _log.info("Reloaded the config")
+
+
+async def _on_a_thread(work: Callable[[], Result]) -> Result:
+    """Not the loop's executor, which Ctrl-C would have to wait for in the middle of a download."""
+    done: Future[Result] = Future()
+    done.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            done.set_result(work())
+        except Exception as error:
+            done.set_exception(error)
+
+    threading.Thread(target=run, name="loading", daemon=True).start()
+    return await asyncio.wrap_future(done)
 
 
 def _bind(host: str, port: int) -> socket.socket:

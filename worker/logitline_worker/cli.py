@@ -52,6 +52,12 @@ def worker(
     processor: Annotated[
         list[str] | None, typer.Option(metavar="NAME=SPEC", help="Register module:Class or file.py:Class.")
     ] = None,
+    revision: Annotated[
+        str | None, typer.Option(help="A branch, tag or commit of the model on the hub.", show_default="main")
+    ] = None,
+    tokenizer: Annotated[
+        str | None, typer.Option(help="Take the tokenizer from this name or folder.")
+    ] = None,
 ) -> None:
     """Run one replica of a model, speaking the line protocol."""
     with exit_on_setup_error():
@@ -68,7 +74,7 @@ def worker(
         settings = Settings(
             slots, context, kv_tokens, step_tokens, speculation, weight_version, load_processors(specs)
         )
-        checkpoint = Checkpoint(model, report)
+        checkpoint = Checkpoint(model, report, revision, tokenizer)
         engine = Worker(checkpoint, open_backend(device, dtype, threads or cores), settings)
     # A full collection would otherwise walk all of torch and Numba in the middle of a step.
     gc.collect()

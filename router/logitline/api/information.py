@@ -28,6 +28,7 @@ class ModelInfo(Struct):
     weight_version: str
     has_chat_template: bool
     is_generation: bool = True
+    revision: str | None = None  # the commit of the hub model that the server started with
 
 
 class Health(Struct):
@@ -41,12 +42,10 @@ async def models(service: Service, _: web.Request) -> web.Response:
 
 
 async def model_info(service: Service, _: web.Request) -> web.Response:
-    fleet = service.fleet
-    return json_response(
-        ModelInfo(
-            fleet.model_path, service.config.model, fleet.weight_version, service.tokenizer.has_chat_template
-        )
-    )
+    fleet, tokenizer = service.fleet, service.tokenizer
+    info = ModelInfo(fleet.model_path, tokenizer.path, fleet.weight_version, tokenizer.has_chat_template)
+    info.revision = tokenizer.revision
+    return json_response(info)
 
 
 async def health(service: Service, _: web.Request) -> web.Response:

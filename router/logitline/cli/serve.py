@@ -45,10 +45,16 @@ def serve(
     processor: Annotated[
         list[str] | None, _local("Register a logit processor. Repeatable.", metavar="NAME=module:Class")
     ] = None,
+    revision: Annotated[
+        str | None, typer.Option(help="A branch, tag or commit of the model on the hub.", show_default="main")
+    ] = None,
+    tokenizer: Annotated[
+        str | None, typer.Option(help="Take the tokenizer and chat template from this name or folder.")
+    ] = None,
 ) -> None:
     """Serve a model over HTTP, on workers that this command starts or that a config file names."""
     top = _given(model=model, host=host, port=port, served_model_name=served_model_name)
-    top |= _given(api_key=api_key, admin_key=admin_key)
+    top |= _given(api_key=api_key, admin_key=admin_key, revision=revision, tokenizer=tokenizer)
     local = _given(count=replicas, threads=threads, slots=slots, context=context, kv_tokens=kv_tokens)
     local |= _given(device=device, gpus=gpus and _gpu_list(gpus), dtype=dtype)
     processors = dict(map(_processor, processor or ()))

@@ -96,6 +96,8 @@ class FleetSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
 
 class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     model: Text = DEFAULT_MODEL
+    revision: Text | None = None
+    tokenizer: Text | None = None
     served_model_name: Text | None = None
     host: Text = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65_535)] = 8000

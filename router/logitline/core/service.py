@@ -1,13 +1,16 @@
 """The router without HTTP: what the dialects need to know, and the way to the fleet."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from logitline.config import Config
 from logitline.core import validate
+from logitline.core.control import MARK, MarkedEncoder
 from logitline.core.generation import Generation
 from logitline.core.request import Fields, Item, Request, in_dialect
 from logitline.core.tokenizer import load_tokenizer
+from logitline.core.windows import TooManyTokens, Windows
 from logitline.errors import RequestError
 from logitline.fleet import Fleet
 from logitline_protocol.lines import Ready
@@ -17,12 +20,17 @@ _ALWAYS_TOKENIZED = 1_000_000
 
 
 class Service:
-    """`start` and `abort` belong to the fleet's event loop. The rest only reads, from any thread."""
+    """Whatever changes the fleet belongs to its event loop. The rest only reads, from any thread."""
 
     def __init__(self, fleet: Fleet) -> None:
         self.fleet = fleet
-        self.tokenizer = load_tokenizer(fleet.config.model)
+        self.tokenizer = load_tokenizer(fleet.config.model, fleet.config.revision, fleet.config.tokenizer)
         self._running: set[Generation] = set()
+
+    async def introduce_tokenizer(self) -> None:
+        """From now on the fleet refuses replicas with another vocabulary."""
+        ours = self.tokenizer
+        await self.fleet.expect_vocab(ours.model_vocab, tokenizer=ours.digest, end_ids=ours.end_ids)
 
     @property
     def config(self) -> Config:
@@ -54,10 +62,33 @@ class Service:
             )
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        return self._bounded(len(text), partial(self.tokenizer.encode, text, add_special_tokens))
+
+    def encode_with(self, encoder: MarkedEncoder | Windows, text: str) -> list[int]:
+        return self._bounded(len(text) - text.count(MARK), partial(encoder.encode, text))
+
+    def check_characters(self, characters: int) -> None:
         context = self.declared.ctx
-        if len(text) > max(_ALWAYS_TOKENIZED, context * self.tokenizer.vocabulary.longest):
-            raise validate.context_exceeded(context, f"the text has {len(text)} characters")
-        return self.tokenizer.encode(text, add_special_tokens)
+        if characters > max(_ALWAYS_TOKENIZED, context * self.tokenizer.vocabulary.longest):
+            raise validate.context_exceeded(context, f"the text has {characters} characters")
+
+    def check_tokens(self, ids: Sequence[int]) -> None:
+        """For the ids of a text. A tokenizer may have been given tokens that its model never got."""
+        vocabulary, vocab = self.tokenizer.vocabulary, self.declared.vocab
+        if vocabulary.size > vocab and (token := max(ids, default=0)) >= vocab:
+            raise RequestError(
+                f"The tokenizer reads `{vocabulary.labels[token]}` as id {token}, "
+                f"but the model has only {vocab} ids.",
+                param="prompt",
+            )
+
+    def _bounded(self, characters: int, encode: Callable[[int | None], list[int]]) -> list[int]:
+        self.check_characters(characters)
+        most = max(_ALWAYS_TOKENIZED, self.declared.ctx)
+        try:
+            return encode(most if characters > _ALWAYS_TOKENIZED else None)
+        except TooManyTokens:
+            raise validate.context_exceeded(self.declared.ctx, f"the text has over {most} tokens") from None
 
     def decode(self, ids: list[int]) -> str:
         most = max(_ALWAYS_TOKENIZED, self.declared.ctx)
@@ -70,6 +101,8 @@ class Service:
         """Refuses a prompt that cannot fit before the next one of a batch is tokenized."""
         ids = self.encode(prompt, add_special_tokens) if isinstance(prompt, str) else prompt
         validate.check_prompt_length(len(ids), self.declared.ctx)
+        if isinstance(prompt, str):
+            self.check_tokens(ids)
         return ids
 
     def processor_named(self, name: str) -> str:

@@ -1,49 +1,66 @@
 """A checkpoint's tokenizer, chat template and end-of-sequence ids, loaded without torch."""
 
-import inspect
 import itertools
-import json
 import os
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError, RepositoryNotFoundError
+import tokenizers
 
+from logitline.core.control import ControlTokens, MarkedEncoder
+from logitline.core.template import Template, read_template
 from logitline.core.vocabulary import Vocabulary
+from logitline.core.windows import Windows
 from logitline.errors import RequestError, StartupError
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerFast
+from logitline_protocol.files import Files, one_line
+from logitline_protocol.tokenizer_files import end_ids, read_tokenizer, tokenizer_files, vocabulary_size
 
 
 class Tokenizer:
     """Safe to call from several threads."""
 
-    def __init__(
-        self, pretrained: "PreTrainedTokenizerFast", end_ids: tuple[int, ...], model_vocab: int | None
-    ) -> None:
-        self._pretrained = pretrained
-        self._backend = pretrained.backend_tokenizer
-        self._backend.no_truncation()
-        self._backend.no_padding()
-        self.end_ids = end_ids
-        self.model_vocab = model_vocab  # a model may have more ids than its tokenizer has tokens
+    def __init__(self, model: Files, files: Files) -> None:
+        config = model.config()
+        saved = read_tokenizer(files, config)
+        if saved is None:
+            raise files.lacks("has no tokenizer.json, nor a vocab.json with merges.txt: give --tokenizer")
+        self.path, self.revision, self.digest = files.name, model.commit, saved.digest
+        self.end_ids = end_ids(model, config, saved)
+        self.model_vocab = vocabulary_size(config)
+        self._backend = tokenizers.Tokenizer.from_buffer(saved.json)
+        self._before, self._after = _added_around(self._backend)
+        self._missing_bos: list[int] = []
+        if saved.settings.get("add_bos_token") is True and not self._before and saved.named.get("bos_token"):
+            self._before = self._missing_bos = [self._backend.token_to_id(saved.named["bos_token"])]
+        self._backend.encode_special_tokens = saved.settings.get("split_special_tokens") is True
         self.vocabulary = Vocabulary(self._backend)
-        self.has_chat_template = bool(pretrained.chat_template)
-        self._knows_developer = "developer" in str(pretrained.chat_template)
-        # Through these a request could replace the template with code of its own, or change what comes back.
-        parameters = inspect.signature(pretrained.apply_chat_template).parameters
-        self._reserved = {*parameters, "self", "conversations", "messages"} - {"documents"}
+        source = read_template(files, saved.settings)
+        self.has_chat_template = bool(source)
+        self.control = ControlTokens(self._backend, source)
+        self._template = Template(source, saved.named, self.control) if source else None
 
-    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        # Only the batch calls let go of the interpreter lock.
-        ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+    def encode(self, text: str, add_special_tokens: bool, most: int | None = None) -> list[int]:
+        """Past `most` tokens, it may raise TooManyTokens."""
+        ids = Windows(self._backend).encode(text, most)
+        if add_special_tokens:
+            ids[:0] = self._before
+            ids += self._after
         return ids
+
+    def encoder(self, *, marked: bool, remember: bool = False) -> MarkedEncoder | Windows:
+        return (
+            MarkedEncoder(self.control, remember=remember)
+            if marked
+            else Windows(self._backend, remember=remember)
+        )
+
+    def with_special_tokens(self, ids: list[int]) -> list[int]:
+        return [*self._before, *ids, *self._after]
 
     def offsets(self, text: str, add_special_tokens: bool) -> list[int]:
         """Where in the text each token starts, its leading space included."""
         spans = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)[0].offsets
+        if add_special_tokens and self._missing_bos:
+            spans.insert(0, (0, 0))
         previous_ends = [0, *(end for _, end in spans)]
         starts = (min(start, end) for (start, _), end in zip(spans, previous_ends, strict=False))
         return list(itertools.accumulate(starts, max))
@@ -59,73 +76,33 @@ class Tokenizer:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         variables: dict[str, Any] | None = None,
+        marked: bool = False,
     ) -> str:
-        if not self.has_chat_template:
+        """A text that is `marked` is for `encoder(marked=True)` alone."""
+        if self._template is None:
             raise RequestError("This model has no chat template: use /v1/completions.", param="messages")
-        variables = variables or {}
-        if reserved := self._reserved.intersection(variables):
-            raise RequestError(
-                f"`chat_template_kwargs` cannot set `{min(reserved)}`.", param="chat_template_kwargs"
-            )
-        if not self._knows_developer:
-            messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
-        try:
-            text = self._pretrained.apply_chat_template(
-                messages,
-                tokenize=False,
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=continue_final_message,
-                **variables,
-            )
-        except Exception as error:  # A template is a program, and raises what it likes.
-            raise RequestError(
-                f"The chat template refused `messages`: {_first_line(error)}", param="messages"
-            ) from None
-        return str(text)
+        return self._template.render(
+            messages,
+            variables or {},
+            marked=marked,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+        )
 
 
-def load_tokenizer(model: str) -> Tokenizer:
+def load_tokenizer(model: str, revision: str | None = None, tokenizer: str | None = None) -> Tokenizer:
     """Load from a folder or a hub name, or raise StartupError."""
-    # This takes seconds, in which the workers can already start.
-    from transformers import PreTrainedTokenizerFast
-    from transformers.utils.hub import cached_file
-
     # The cores belong to the workers.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     try:
-        model_config = json.loads(_model_config_path(model).read_bytes())
-        pretrained = PreTrainedTokenizerFast.from_pretrained(model)
-        generation_path = cached_file(
-            model, "generation_config.json", _raise_exceptions_for_missing_entries=False
-        )
-        generation_config = json.loads(Path(generation_path).read_bytes()) if generation_path else {}
-        declared = [config.get("eos_token_id") for config in (generation_config, model_config)]
-        end_ids = _distinct_ids([*declared, pretrained.eos_token_id])
-        return Tokenizer(pretrained, end_ids, model_config.get("vocab_size"))
-    except (RepositoryNotFoundError, RemoteEntryNotFoundError):
-        raise StartupError(
-            f"{model} is neither a folder nor a model on the hub that you have access to"
-        ) from None
-    except LocalEntryNotFoundError:
-        raise StartupError(
-            f"cannot download {model}: check its name, and the connection to the hub"
-        ) from None
+        files = Files(model, revision)
+        return Tokenizer(files, tokenizer_files(files, tokenizer))
     except Exception as error:  # tokenizers raises plain Exceptions for a broken file.
-        raise StartupError(f"cannot load the tokenizer of {model}: {_first_line(error)}") from None
+        raise StartupError(f"cannot load the tokenizer of {model}: {one_line(error)}") from None
 
 
-def _model_config_path(model: str) -> Path:
-    if Path(model).is_dir():
-        return Path(model) / "config.json"
-    if model.startswith((".", "/", "~")):
-        raise NotADirectoryError("there is no such folder")
-    return Path(hf_hub_download(model, "config.json"))
-
-
-def _distinct_ids(declared: list[int | list[int] | None]) -> tuple[int, ...]:
-    ids = (token for entry in declared for token in (entry if isinstance(entry, list) else [entry]))
-    return tuple(dict.fromkeys(token for token in ids if token is not None))
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:300] or type(error).__name__
+def _added_around(backend: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:
+    """The special tokens that the tokenizer puts before and after a text."""
+    sample = backend.encode("a 1 .")
+    own = [place for place, sequence in enumerate(sample.sequence_ids) if sequence is not None]
+    return (sample.ids[: own[0]], sample.ids[own[-1] + 1 :]) if own else (sample.ids, [])

@@ -17,6 +17,7 @@ class Labels(dict[int, str]):
 class Vocabulary:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._pieces = token_bytes(tokenizer)
+        self.size = len(self._pieces)
         self.longest = max(map(len, self._pieces))
         self.special = frozenset(
             token for token, added in tokenizer.get_added_tokens_decoder().items() if added.special

@@ -14,6 +14,7 @@ from logitline.core.labels import (
     softmax,
     without_extensions,
 )
+from logitline.core.questions import QuestionEncoder
 from logitline.core.request import Delta, Fields
 from logitline.core.validate import check_limit
 from logitline.dialects.call import Call
@@ -25,7 +26,9 @@ from logitline.dialects.decisions_body import (
     conversation,
     label_texts,
     question_prompt,
+    wording,
 )
+from logitline.dialects.messages import characters
 from logitline.errors import RequestError
 
 _FIELDS = {"prompt": "input"} | dict.fromkeys(("n", "ids", "logprobs", "prompt_logprobs"), "questions")
@@ -99,14 +102,21 @@ class DecisionCall(Call):
     def __init__(self, service: Service, body: DecisionBody) -> None:
         service.check_model(body.model)
         self._model = service.model_name
-        self._questions = [(question, _labels(service, question)) for question in body.questions]
-        sequences = sum(sequences_needed(labels) for _, labels in self._questions)
-        check_limit(sequences, service.config.limits, "max_sequences", "questions")
-        tokenizer, messages = service.tokenizer, conversation(body.input)
-        items = []
-        for question, labels in self._questions:
-            text = question_prompt(tokenizer, messages, question)
-            prompt = service.prompt_ids(text, add_special_tokens=not tokenizer.has_chat_template)
+        marked, messages = body.sanitize_control_tokens, conversation(body.input)
+        input_characters = sum(characters([message["content"]]) for message in messages)
+        encoder = QuestionEncoder(service, marked=marked)
+        space = "" if service.tokenizer.has_chat_template else " "  # after "Answer:"
+        self._questions: list[tuple[Question, list[Label]]] = []
+        items, sequences = [], 0
+        for question in body.questions:
+            service.check_characters(input_characters + len(wording(question)))
+            text = question_prompt(service.tokenizer, messages, question, marked)
+            prompt = encoder.prompt(text)
+            labels = encoder.labels(text, [space + label for label in label_texts(question)])
+            _check_labels(question, labels)
+            sequences += sequences_needed(labels)
+            check_limit(sequences, service.config.limits, "max_sequences", "questions")
+            self._questions.append((question, labels))
             items += label_items(prompt, labels, body.cache_salt)
         self.request = service.plan(items, _FIELDS)
 
@@ -131,13 +141,9 @@ class DecisionCall(Call):
         return Decision(answers, self._model, usage, generation.fingerprint, generation.weight_version)
 
 
-def _labels(service: Service, question: Question) -> list[Label]:
-    texts = label_texts(question)
-    space = "" if service.tokenizer.has_chat_template else " "  # after "Answer:"
-    labels = [tuple(service.encode(space + text, add_special_tokens=False)) for text in texts]
-    if not all(texts) or not all(labels) or len(set(labels)) < len(labels):
+def _check_labels(question: Question, labels: list[Label]) -> None:
+    if not all(label_texts(question)) or not all(labels) or len(set(labels)) < len(labels):
         raise RequestError("The options of a question must differ and must not be empty.", param="questions")
-    return labels
 
 
 def _answer(question: Question, logprobs: list[float]) -> Answer:

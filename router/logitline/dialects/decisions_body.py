@@ -67,6 +67,7 @@ class DecisionBody(Strict, kw_only=True):
     input: str | Annotated[list[InputMessage], Meta(min_length=1)]
     questions: Annotated[list[Question], Meta(min_length=1, max_length=400)]
     cache_salt: Name = ""
+    sanitize_control_tokens: bool = True
     model: str | None = None
 
 
@@ -92,23 +93,28 @@ def conversation(source: str | list[InputMessage]) -> list[dict[str, str]]:
     return [{"role": message.role, "content": _text(message.content)} for message in source]
 
 
-def question_prompt(tokenizer: Tokenizer, messages: list[dict[str, str]], question: Question) -> str:
+def question_prompt(
+    tokenizer: Tokenizer, messages: list[dict[str, str]], question: Question, marked: bool = False
+) -> str:
     """The input comes first, so that all its questions share that prefix."""
-    asked = _wording(question)
+    asked = wording(question)
     if not tokenizer.has_chat_template:
-        return "\n\n".join([*(message["content"] for message in messages), f"{asked}\nAnswer:"])
+        text = "\n\n".join([*(message["content"] for message in messages), f"{asked}\nAnswer:"])
+        return tokenizer.control.marked(text) if marked else text
     if messages[-1]["role"] == "user":
         messages, asked = messages[:-1], f"{messages[-1]['content']}\n\n{asked}"
     try:
         # A reasoning model would otherwise open its reply with a thought, not a label.
         return tokenizer.render_chat(
-            [*messages, {"role": "user", "content": asked}], variables={"enable_thinking": False}
+            [*messages, {"role": "user", "content": asked}],
+            variables={"enable_thinking": False},
+            marked=marked,
         )
     except RequestError as error:
         raise RequestError(error.message, param="input") from None
 
 
-def _wording(question: Question) -> str:
+def wording(question: Question) -> str:
     instructions = _text(question.instructions)
     if isinstance(question, Predicate):
         return f"{instructions}\nAnswer Yes or No."

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from logitline.core import Service
 from logitline.core.request import in_dialect
-from logitline.dialects.messages import Messages, chat_text
+from logitline.dialects.messages import Messages, chat_ids
 from logitline.dialects.sampling import Strict
 from logitline.errors import RequestError
 
@@ -18,6 +18,7 @@ class TokenizeBody(Strict, kw_only=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] | None = None
+    sanitize_control_tokens: bool = True  # of messages; a prompt keeps its control tokens
     model: str | None = None
 
 
@@ -41,7 +42,7 @@ def tokenize(service: Service, body: TokenizeBody) -> Tokenized:
     if body.messages is None and body.prompt is not None:
         tokens = service.encode(body.prompt, body.add_special_tokens)
     elif body.messages is not None and body.prompt is None:
-        tokens = service.encode(chat_text(service.tokenizer, body.messages, body), add_special_tokens=False)
+        tokens = chat_ids(service, body.messages, body)
     else:
         raise RequestError("Give either `prompt` or `messages`.", param="prompt")
     return Tokenized(tokens, len(tokens), service.declared.ctx)

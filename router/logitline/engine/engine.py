@@ -19,6 +19,7 @@ from logitline.dialects.tokenize import TokenizeBody, tokenize
 from logitline.engine import calls
 from logitline.engine.runtime import Runtime
 from logitline.engine.settings import Processors, engine_config, processor_specs
+from logitline.errors import StartupError
 from logitline.progress import counting
 
 
@@ -33,6 +34,9 @@ class Engine:
         self,
         model_path: str | os.PathLike[str] | None = None,
         *,
+        revision: str | None = None,
+        tokenizer: str | os.PathLike[str] | None = None,
+        tokenizer_path: str | os.PathLike[str] | None = None,
         replicas: int | None = None,
         processors: Processors = (),
         logprobs_mode: str | None = None,
@@ -40,10 +44,14 @@ class Engine:
         progress: bool = True,
         **workers: Any,
     ) -> None:
+        if tokenizer is not None and tokenizer_path is not None:
+            raise StartupError("`tokenizer_path` is another name for `tokenizer`: give only one")
+        tokenizer = tokenizer_path if tokenizer is None else tokenizer
         self._progress = progress
         with ExitStack() as resources:
             folder = Path(resources.enter_context(tempfile.TemporaryDirectory(prefix="logitline-")))
             settings = {"model": model_path and os.fspath(model_path), "logprobs_mode": logprobs_mode}
+            settings |= {"revision": revision, "tokenizer": tokenizer and os.fspath(tokenizer)}
             specs = processor_specs(processors, folder)
             self._runtime = Runtime(engine_config(config, settings, {"count": replicas, **workers}, specs))
             resources.callback(self._runtime.close)

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from logitline.config import Config
+from logitline.config.pinning import Pins
 from logitline.core import Service
 from logitline.errors import RequestError
 from logitline.fleet import Fleet
@@ -16,6 +17,7 @@ Result = TypeVar("Result")
 
 class Runtime:
     def __init__(self, config: Config) -> None:
+        config = Pins(config).applied_to(config)
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="logitline", daemon=True)
         self._thread.start()
@@ -24,7 +26,7 @@ class Runtime:
         try:
             self.run(self._fleet.start())
             self.service = Service(self._fleet)
-            self.run(self._fleet.expect_vocab(self.service.tokenizer.model_vocab))
+            self.run(self.service.introduce_tokenizer())
             self.run(self._fleet.wait_ready())
         except BaseException:
             self.close()

@@ -86,6 +86,8 @@ def _worker_command(config: Config, group: ReplicaGroup, cpus: list[int], gpu: i
         "step-tokens": group.step_tokens,
         "device": None if gpu is None else f"cuda:{gpu}",
         "dtype": group.dtype,
+        "revision": config.revision,
+        "tokenizer": config.tokenizer,
     }
     yield from (f"--{name}={value}" for name, value in options.items() if value is not None)
     if group.speculation is False:

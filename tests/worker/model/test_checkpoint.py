@@ -42,7 +42,7 @@ def test_what_is_not_implemented_is_refused_by_name_from_the_config_alone(tiny, 
         ("model.norm.weight", torch.ones(96, dtype=torch.int8), "int8"),
         ("model.norm.weight", torch.ones(96).index_fill(0, torch.tensor(50), torch.nan), "NaN"),
         ("model.layers.0.adapter.weight", torch.ones(5), "does not use: model.layers.0.adapter"),
-        ("lm_head.weight", torch.ones(301, 96), "tie_word_embeddings"),
+        ("lm_head.lora_A.weight", torch.ones(4, 96), "does not use: lm_head.lora_A"),
     ],
 )
 def test_a_wrong_tensor_is_named(tmp_path, name, tensor, words):

@@ -1,5 +1,6 @@
 """Read config.json into the one architecture that covers every supported family."""
 
+import re
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -45,6 +46,7 @@ _ACTIVATIONS: dict[str, Activation] = {
 _SIZE_MULTIPLE = 16
 
 _Count = Annotated[int, Meta(gt=0)]
+_Layers = Annotated[int, Meta(gt=0, le=10_000)]  # a list of that length is made before any tensor is seen
 _Positive = Annotated[float, Meta(gt=0)]
 
 
@@ -84,7 +86,7 @@ class _LlamaConfig(Struct, kw_only=True):
     vocab_size: _Count
     hidden_size: _Count
     intermediate_size: _Count
-    num_hidden_layers: _Count
+    num_hidden_layers: _Layers
     num_attention_heads: _Count
     max_position_embeddings: _Count
     num_key_value_heads: _Count | None = None
@@ -105,7 +107,7 @@ class _Gpt2Config(Struct):
     vocab_size: _Count = 50257
     n_positions: _Count = 1024
     n_embd: _Count = 768
-    n_layer: _Count = 12
+    n_layer: _Layers = 12
     n_head: _Count = 12
     n_inner: _Count | None = None
     activation_function: str = "gelu_new"
@@ -117,10 +119,11 @@ def read_architecture(config: dict[str, Any]) -> Architecture:
     """Raises LoadError, naming the architecture or option that cannot be served."""
     family = str(config.get("model_type"))
     named = config.get("architectures") or [_FAMILIES.get(family, family)]
-    if named != [_FAMILIES.get(family)]:
+    if family not in _FAMILIES or not _predicts_tokens(named, family, own_code="auto_map" in config):
         supported = ", ".join(_FAMILIES.values())
         raise LoadError(
-            f"the architecture {named} (model_type {family}) is not supported; these are: {supported}"
+            f"the architecture {named!a:.200} (model_type {family!a:.100}) is not supported; "
+            f"these are: {supported}"
         )
     _refuse_options(config)
     try:
@@ -128,7 +131,7 @@ def read_architecture(config: dict[str, Any]) -> Architecture:
             architecture = _from_gpt2(msgspec.convert(config, _Gpt2Config))
         else:
             architecture = _from_llama(msgspec.convert(_DEFAULTS[family] | config, _LlamaConfig))
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, UnicodeError) as error:
         raise LoadError(f"config.json cannot be used: {error}") from None
     for name in "hidden_size", "intermediate_size", "head_size":
         if (size := getattr(architecture, name)) <= 0 or size % _SIZE_MULTIPLE:
@@ -136,6 +139,14 @@ def read_architecture(config: dict[str, Any]) -> Architecture:
     if architecture.heads % architecture.kv_heads:
         raise LoadError("config.json needs a num_key_value_heads that divides num_attention_heads")
     return architecture
+
+
+def _predicts_tokens(classes: object, family: str, own_code: bool) -> bool:
+    """transformers goes by model_type, so the class may be a trainer's wrapper, or the base model."""
+    if own_code or not isinstance(classes, list):
+        return classes == [_FAMILIES[family]]
+    pattern = f"CausalLM|LMHead|DoubleHeads|{family}Model$"
+    return any(isinstance(name, str) and re.search(pattern, name, re.IGNORECASE) for name in classes)
 
 
 def _refuse_options(options: dict[str, Any]) -> None:
@@ -146,7 +157,7 @@ def _refuse_options(options: dict[str, Any]) -> None:
 
 def _activation(key: str, name: str) -> Activation:
     if name not in _ACTIVATIONS:
-        raise LoadError(f"{key} {name!r} is not implemented; these are: {', '.join(_ACTIVATIONS)}")
+        raise LoadError(f"{key} {name!r:.100} is not implemented; these are: {', '.join(_ACTIVATIONS)}")
     return _ACTIVATIONS[name]
 
 
@@ -161,7 +172,7 @@ def _rope(config: _LlamaConfig) -> Rope:
     rope = msgspec.convert(defaults | given, Rope)
     if rope.rope_type not in {"default", "linear", "llama3"}:
         raise LoadError(
-            f"rope_type {rope.rope_type!r} is not implemented; these are: default, linear, llama3"
+            f"rope_type {rope.rope_type!r:.100} is not implemented; these are: default, linear, llama3"
         )
     return rope
 

@@ -1,5 +1,6 @@
 """Map each family's tensors onto the same layers."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ from logitline_worker.model.checkpoint import Checkpoint
 
 # Buffers that some checkpoints store though they are not weights.
 _BUFFERS = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
+_WITHIN_THE_MODEL = re.compile(r"(model\.|transformer\.)?(layers|embed_tokens|norm|h|wte|wpe|ln_f|lm_head)\.")
 
 
 @dataclass(frozen=True)
@@ -48,8 +50,10 @@ def load_weights(checkpoint: Checkpoint, backend: Backend, layer_numbers: Iterab
         embedding, head = reader.embedding_and_head("model.embed_tokens")
         layers = [reader.llama_layer(f"model.layers.{number}") for number in layer_numbers]
         final_norm = reader.norm("model.norm", hidden)
-    if unused := [name for name in checkpoint.unread if not name.endswith(_BUFFERS)]:
-        raise LoadError(f"{checkpoint.name} has a tensor that its architecture does not use: {unused[0]}")
+    # Beside the model, as a value head is, a tensor changes no logit. Within it, it was meant to.
+    unread = (name for name in checkpoint.close() if not name.endswith(_BUFFERS))
+    if unused := next(filter(_WITHIN_THE_MODEL.match, unread), None):
+        raise LoadError(f"{checkpoint.name} has a tensor that its architecture does not use: {unused}")
     return ModelWeights(embedding, positions, layers, final_norm, head)
 
 
@@ -67,12 +71,11 @@ class _Reader:
         embedding = self._backend.matrix(table)
         if not sizes.tied:
             return embedding, self.linear(sizes.hidden_size, {"lm_head": sizes.vocabulary})
-        if "lm_head.weight" in checkpoint and not checkpoint.take("lm_head.weight", *table.shape).equal(
-            table
-        ):
-            raise LoadError(
-                "config.json sets tie_word_embeddings, but lm_head.weight differs from the embedding"
-            )
+        if "lm_head.weight" in checkpoint:
+            # As in transformers, a head that was trained apart from the embedding wins over the config.
+            head = checkpoint.take("lm_head.weight", *table.shape)
+            if not head.equal(table):
+                return embedding, self._backend.matrix(head)
         return embedding, embedding
 
     def llama_layer(self, layer: str) -> Layer:

@@ -1,0 +1,153 @@
+"""The files of a checkpoint: a folder, or one commit of a model on the Hugging Face hub."""
+
+import json
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from logitline_protocol.engine import LoadError
+
+CONFIG = "config.json"
+# A repository that holds only a tokenizer, or only an adapter, has no config.json.
+_LANDMARKS = (CONFIG, "tokenizer_config.json", "tokenizer.json", "adapter_config.json")
+_GATED = "is gated: accept its licence on its hub page, and set HF_TOKEN or run `hf auth login`"
+
+Shape = TypeVar("Shape")
+
+
+class Files:
+    """`name` is a folder, a hub name, or NAME@REVISION. Every method raises LoadError."""
+
+    def __init__(self, name: str, revision: str | None = None) -> None:
+        self.name = name
+        self.commit: str | None = None  # a folder has none
+        self._obstacle = ""  # why only the cache can be used
+        # Unlike Path's methods, those of os.path raise nothing for a name that is too long.
+        if os.path.isdir(name):
+            if revision is not None:
+                raise LoadError(f"{name} is a folder, and only a model on the hub has a revision")
+            return
+        if name.startswith((".", "/", "~")):
+            raise LoadError(f"{name} is neither a folder nor a model on the hub: there is no such folder")
+        self.name, _, suffix = name.partition("@")
+        if suffix and revision and not _is_commit(revision):
+            raise LoadError(f"{name} names a revision already, so it cannot go with the revision {revision}")
+        revision = revision or suffix or "main"
+        self.commit = revision if _is_commit(revision) else self._resolve(revision)
+
+    @property
+    def pinned_name(self) -> str:
+        """A name that gives these same files, whatever is pushed to the hub later."""
+        return f"{self.name}@{self.commit}" if self.commit else self.name
+
+    def find(self, file: str, announce: Callable[[str], None] | None = None) -> Path | None:
+        if self.commit is None:
+            path = Path(self.name, file)
+            return path if os.path.isfile(path) else None
+        # Imported here because a model in a folder does not need to wait for it.
+        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+        try:
+            # A commit never changes, so the cache is also right about the files that it lacks.
+            cached = try_to_load_from_cache(self.name, file, revision=self.commit)
+            if cached is not None or self._obstacle:
+                return Path(cached) if isinstance(cached, str) else None
+            if announce:
+                announce(f"downloading {file} of {self.name}")
+            return Path(hf_hub_download(self.name, file, revision=self.commit))
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except (errors.LocalEntryNotFoundError, errors.RepositoryNotFoundError) as error:
+            # Offline or without access, a model is what the cache has of it.
+            if file == CONFIG and not isinstance(error, errors.LocalEntryNotFoundError):
+                raise self._refusal(error, file, self.commit) from None
+            gated = isinstance(error, errors.GatedRepoError)
+            self._obstacle = f", or it {_GATED}" if gated else ", or the hub cannot be reached"
+            return None
+        except Exception as error:  # the hub's client raises its HTTP library's errors too
+            raise self._refusal(error, file, self.commit) from None
+
+    def json(self, file: str, shape: type[Shape]) -> Shape | None:
+        if (path := self.find(file)) is None:
+            return None
+        try:
+            # Python wrote these files, so they may hold NaN and Infinity, which msgspec does not read.
+            content = json.loads(path.read_bytes())
+        except (ValueError, OSError, RecursionError) as error:
+            raise LoadError(f"{path} cannot be read as JSON: {one_line(error)}") from None
+        return converted(content, shape, file)
+
+    def config(self) -> dict[str, Any]:
+        config = self.json(CONFIG, dict[str, Any])
+        # A merged model may have been saved beside its adapter's config, which alone changes nothing.
+        if self.find("adapter_config.json") and (
+            config is None or self.find("adapter_model.safetensors") or self.find("adapter_model.bin")
+        ):
+            raise LoadError(
+                f"{self.name} holds a PEFT adapter (adapter_config.json), and adapters are not supported: "
+                "merge it with merge_and_unload(), and save the result in a folder of its own"
+            )
+        if config is None:
+            raise self.lacks(f"has no {CONFIG}")
+        return config
+
+    def lacks(self, what: str) -> LoadError:
+        return LoadError(f"{self.name} {what}{self._obstacle}")
+
+    def _resolve(self, revision: str) -> str:
+        """The cache keeps a commit's files in a folder of that name, and offline it recalls the last one."""
+        from huggingface_hub import errors, hf_hub_download
+
+        failures: list[Exception] = []
+        for file in _LANDMARKS:
+            offline = bool(failures) and isinstance(failures[0], errors.LocalEntryNotFoundError)
+            try:
+                path = hf_hub_download(self.name, file, revision=revision, local_files_only=offline)
+                return Path(path).parent.name
+            except (errors.RemoteEntryNotFoundError, errors.LocalEntryNotFoundError) as error:
+                failures.append(error)
+            except Exception as error:
+                raise self._refusal(error, file, revision) from None
+        raise self._refusal(failures[0], CONFIG, revision)
+
+    def _refusal(self, error: Exception, file: str, revision: str) -> LoadError:
+        from huggingface_hub import errors
+
+        match error:
+            case errors.GatedRepoError():
+                problem = _GATED
+            case errors.RevisionNotFoundError():
+                problem = f"has no revision {revision}"
+            case errors.RepositoryNotFoundError() | errors.HFValidationError():
+                problem = "is neither a folder nor a model on the hub that you have access to"
+            case errors.RemoteEntryNotFoundError():
+                problem = f"has no {file}"
+            case errors.LocalEntryNotFoundError():
+                problem = (
+                    f"is not a folder, and its {file} cannot be downloaded: "
+                    f"check its name, the revision {revision}, and the connection to the hub"
+                )
+            case _:
+                problem = f"is not a folder, and its {file} cannot be downloaded: {one_line(error)}"
+        return LoadError(f"{self.name} {problem}")
+
+
+def converted(content: object, shape: type[Shape], file: str) -> Shape:
+    try:
+        return msgspec.convert(content, shape)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise LoadError(f"{file} cannot be used: {one_line(error)}") from None
+
+
+def one_line(error: BaseException) -> str:
+    """All of a library's message, whose first line may end in the middle of a sentence."""
+    text = " ".join(str(error)[:2000].split()).encode(errors="replace").decode()
+    return text[:600] + " ..." * (len(text) > 600) or type(error).__name__
+
+
+def _is_commit(revision: str) -> bool:
+    return re.fullmatch("[0-9a-f]{40}", revision) is not None

@@ -1,0 +1,79 @@
+"""The files that hold a checkpoint's tensors."""
+
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+from safetensors import SafetensorError, safe_open
+
+from logitline_protocol.engine import LoadError
+from logitline_protocol.files import Files, one_line
+
+
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str]
+
+
+def find_tensors(files: Files, report: Callable[[str], None]) -> dict[str, Callable[[], torch.Tensor]]:
+    """A way to read each tensor, by its name."""
+    # As in transformers, safetensors win, and a single file wins over shards that an earlier save left.
+    for single, readers in ("model.safetensors", _safetensors), ("pytorch_model.bin", _pickled):
+        if path := files.find(single, report):
+            return readers(path)
+        if index := files.json(f"{single}.index.json", _Index):
+            tensors = {}
+            for name in sorted(set(index.weight_map.values())):
+                if (path := files.find(name, report)) is None:
+                    raise files.lacks(f"lacks a shard that {single}.index.json lists ({name[:200]!r})")
+                tensors |= readers(path)
+            return tensors
+    raise files.lacks("has no model.safetensors or pytorch_model.bin, whole or in shards")
+
+
+def _safetensors(path: Path) -> dict[str, Callable[[], torch.Tensor]]:
+    def reader(name: str) -> Callable[[], torch.Tensor]:
+        def read() -> torch.Tensor:
+            # Opened anew each time, so that the file's pages do not stay mapped beside the packed copy.
+            with _opened(path) as shard:
+                tensor: torch.Tensor = shard.get_tensor(name)
+            return tensor
+
+        return read
+
+    with _opened(path) as shard:
+        return {name: reader(name) for name in shard.keys()}  # noqa: SIM118 (it is no dict)
+
+
+def _pickled(path: Path) -> dict[str, Callable[[], torch.Tensor]]:
+    def reader(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+        # A copy, since the file may be overwritten while its weights are served.
+        return lambda: tensor.detach().clone(memory_format=torch.contiguous_format)
+
+    try:
+        state = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        return {
+            str(name): reader(tensor)
+            for name, tensor in state.items()
+            if isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided and not tensor.is_meta
+        }
+    except (
+        Exception
+    ) as error:  # unpickling raises what it likes, and torch's advice is to run the file's code
+        raise LoadError(
+            f"{path} is damaged, or holds more than plain tensors ({type(error).__name__}): "
+            "save the model as safetensors"
+        ) from None
+
+
+@contextmanager
+def _opened(shard: Path) -> Iterator[Any]:
+    """A trainer may rewrite or delete a file at any point of a load."""
+    try:
+        with safe_open(shard, "pt") as opened:
+            yield opened
+    except (SafetensorError, OSError) as error:
+        raise LoadError(f"{shard} cannot be read: {one_line(error)}") from None
