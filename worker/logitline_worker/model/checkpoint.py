@@ -58,7 +58,6 @@ class Checkpoint:
                 for name, read in self._tensors.items()
             }
         self._digest = hashlib.sha256()
-        self.tokenizer_file = files.find("tokenizer.json")
 
     def successor(self, name: str) -> "Checkpoint":
         """The checkpoint that a weight update names. The first one's name keeps meaning the same commit."""
