@@ -1,7 +1,8 @@
 """The engine's side of SHARE and UNSHARE: each shared text is parsed once."""
 
 import re
-from collections.abc import Callable
+from array import array
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from logitline_protocol.shared import shared
@@ -42,7 +43,15 @@ class Borrowed:
             return read_ids(text)
         ids: list[int] = []
         for part in _REFERENCE.split(text):
-            ids += self.value(part, read_ids)
+            ids += self.value(part, _read_array)
             if len(ids) > _MOST_IDS:
                 raise ValueError(f"there are more than {_MOST_IDS} ids")
         return ids
+
+
+def _read_array(text: str) -> Sequence[int]:
+    """A batch may share thousands of prompts, which stay until its end."""
+    try:
+        return array("i", read_ids(text))
+    except OverflowError:
+        raise ValueError("an id is above 2^31") from None

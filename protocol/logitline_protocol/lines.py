@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 VERSION = 1
 
@@ -56,6 +57,11 @@ class Params(Struct, frozen=True, kw_only=True):
     resume: int = 0  # the last so many ids are output that was already delivered
     salt: str = ""  # requests share cached pages only under an equal salt
     fingerprint: str = ""  # if given, an engine with another one answers ERR version
+
+
+def without_prompt_logprobs(params: Params) -> Params:
+    named = () if params.logprobs is None else params.ids
+    return replace(params, prompt_logprobs=None, prompt_mode="raw", prompt_start=1, ids=named)
 
 
 # Router to engine

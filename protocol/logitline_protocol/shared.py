@@ -21,7 +21,7 @@ class SharedText(str):
 
 
 class SharedIds(array):  # type: ignore[type-arg]
-    pass
+    repeated = False  # whether several sequences have it, so that it is worth a SHARE
 
 
 SHARED = (SharedTuple, SharedText, SharedIds)
@@ -96,14 +96,23 @@ def runs_of(ids: Sequence[int]) -> Iterable[Sequence[int]]:
     return ids.runs if isinstance(ids, Ids) else (ids,)
 
 
-def shared_ids(ids: Sequence[int]) -> Sequence[int]:
-    """Equal ids, whose long runs are marked as shared. They must fit 32 bits."""
-    if len(ids) < LARGE:
+def compact_ids(ids: Sequence[int]) -> Sequence[int]:
+    """Equal ids, whose long runs are arrays. They must fit 32 bits."""
+    if len(ids) < LARGE and isinstance(ids, list):
         return ids
-    runs = (
-        run if isinstance(run, SharedIds) or len(run) < LARGE else SharedIds("i", run) for run in runs_of(ids)
+    runs = runs_of(ids)
+    return Ids(
+        *(SharedIds("i", run) if type(run) is not SharedIds and len(run) >= LARGE else run for run in runs)
     )
-    return Ids(*runs)
+
+
+def shared_ids(ids: Sequence[int]) -> Sequence[int]:
+    """The same, for ids that several sequences will have."""
+    ids = compact_ids(ids)
+    for run in runs_of(ids):
+        if isinstance(run, SharedIds) and len(run) >= LARGE:
+            run.repeated = True
+    return ids
 
 
 def outside(ids: Sequence[int], vocab: int) -> bool:

@@ -10,7 +10,8 @@ Positive = Annotated[int, Meta(ge=1)]
 class Limits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     max_body_bytes: Positive = 32 * 2**20
     max_json_depth: Annotated[int, Meta(ge=8, le=200)] = 64
-    max_json_items: Positive = 500_000  # strings, arrays and objects in a body; numbers are not counted
+    max_json_items: Positive = 500_000  # strings, arrays and objects in a body
+    max_json_numbers: Positive = 1_000_000  # apart from the token ids of prompts
     max_prompts: Positive = 2048
     max_n: Positive = 256
     max_sequences: Positive = 8192  # prompts times n

@@ -1,7 +1,8 @@
 """Serve a call of any dialect, as one reply or as a stream of server-sent events."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 from aiohttp import web
@@ -10,9 +11,9 @@ from logitline.api import wire
 from logitline.api.failures import as_request_error, error_reply
 from logitline.core import Service
 from logitline.core.generation import Generation
-from logitline.core.request import Delta
 from logitline.dialects.body import decode
 from logitline.dialects.call import SMALL_BODY, Call, perform
+from logitline.dialects.parts import json_parts
 
 _STREAM_HEADERS = {
     "Content-Type": "text/event-stream",
@@ -29,17 +30,21 @@ async def serve_call(dialect: type[Call], service: Service, request: web.Request
         if call.stream:
             return await _stream(call, generation, request, timeout)
         deltas = await generation.collect()
-    large = call.is_large(deltas)
-    data = await perform(large, lambda: wire.encode(call.reply(deltas, generation), large))
-    deltas.clear()  # a slow reader then holds only the bytes
-    if len(data) < wire.NEVER_BLOCKS:
-        return web.Response(body=data, content_type="application/json")
-    response = web.StreamResponse(
-        headers={"Content-Type": "application/json", "Content-Length": str(len(data))}
-    )
-    with suppress(ConnectionError):
+    slices = wire.slices(json_parts(call.reply(deltas, generation)))
+    first = next(slices)
+    if len(first) < wire.NEVER_BLOCKS:
+        return web.Response(body=first, content_type="application/json")
+    response = web.StreamResponse(headers={"Content-Type": "application/json"})
+    try:
         await response.prepare(request)
-        await wire.write(request, response, data, timeout)
+        for data in chain([first], slices):
+            await wire.write(request, response, data, timeout)
+    except Exception as error:
+        if not isinstance(error, ConnectionError):
+            as_request_error(error)
+        # The status has gone out, so only a broken connection can say that the reply is not whole.
+        if request.transport is not None:
+            request.transport.abort()
     return response
 
 
@@ -66,12 +71,11 @@ async def _stream(
     response = web.StreamResponse(headers=_STREAM_HEADERS)
     try:
         async for deltas in generation.stream():
-            large = call.is_large(deltas)
-            frames = await perform(large, _render, call, deltas, generation, large)
-            # Until here, a worker's refusal can still be a true 400.
-            if not response.prepared:
-                await response.prepare(request)
-            await wire.write(request, response, frames, timeout)
+            for data in wire.slices(_frames(call.chunks(deltas, generation))):
+                # Until here, a worker's refusal can still be a true 400.
+                if not response.prepared:
+                    await response.prepare(request)
+                await wire.write(request, response, data, timeout)
         last = call.last_chunks(generation)
     except ConnectionError:
         return response
@@ -80,13 +84,12 @@ async def _stream(
             raise
         last = [error_reply(as_request_error(error))]
     with suppress(ConnectionError):
-        await wire.write(request, response, _frames(last, False) + _END, timeout)
+        await wire.write(request, response, b"".join([*_frames(last), _END]), timeout)
     return response
 
 
-def _render(call: Call, deltas: list[Delta], generation: Generation, large: bool) -> bytes:
-    return _frames(call.chunks(deltas, generation), large)
-
-
-def _frames(chunks: Sequence[object], large: bool) -> bytes:
-    return b"".join([b"data: %b\n\n" % wire.encode(chunk, large) for chunk in chunks])
+def _frames(chunks: Iterable[object]) -> Iterator[bytes]:
+    for chunk in chunks:
+        yield b"data: "
+        yield from json_parts(chunk)
+        yield b"\n\n"

@@ -1,11 +1,11 @@
 """Read bodies and write replies within the limits, without keeping other clients waiting."""
 
 import asyncio
-from typing import TypeVar
+from collections.abc import Iterable, Iterator
+from typing import TypeVar, cast
 
 import msgspec
 from aiohttp import web
-from msgspec import Raw, Struct
 
 from logitline.dialects.body import decode
 from logitline.dialects.call import SMALL_BODY, perform
@@ -17,7 +17,6 @@ Schema = TypeVar("Schema")
 # A transport makes its writer wait only when it holds more than 64 KiB.
 NEVER_BLOCKS = 32 * 1024
 _SLICE = 256 * 1024
-_PARTS = 64
 
 
 async def read_body(request: web.Request, limits: Limits) -> bytes:
@@ -34,7 +33,7 @@ async def read_body(request: web.Request, limits: Limits) -> bytes:
     except (web.RequestPayloadError, ConnectionError):
         raise RequestError("The body is cut short or wrongly framed.") from None
     _check_size(len(body), limits)
-    return bytes(body)
+    return cast(bytes, body)  # not copied, since it may be large
 
 
 async def read_json(request: web.Request, schema: type[Schema], limits: Limits) -> Schema:
@@ -46,8 +45,17 @@ def json_response(reply: object, status: int = 200) -> web.Response:
     return web.Response(body=msgspec.json.encode(reply), status=status, content_type="application/json")
 
 
-def encode(reply: object, large: bool) -> bytes:
-    return _encode_in_parts(reply) if large else msgspec.json.encode(reply)
+def slices(parts: Iterable[bytes]) -> Iterator[bytes]:
+    """Small parts joined, so that only the last slice is under a quarter of a megabyte."""
+    pending: list[bytes] = []
+    size = 0
+    for part in parts:
+        pending.append(part)
+        if (size := size + len(part)) >= _SLICE:
+            yield b"".join(pending)
+            pending, size = [], 0
+    if size:
+        yield b"".join(pending)
 
 
 async def write(request: web.Request, response: web.StreamResponse, data: bytes, timeout: float) -> None:
@@ -71,20 +79,3 @@ def _check_size(size: int, limits: Limits) -> None:
         raise RequestError(
             f"The body is above the limit of {limits.max_body_bytes} bytes (max_body_bytes).", status=413
         )
-
-
-def _encode_in_parts(value: object) -> bytes:
-    """The same bytes as one call of the encoder, which would hold the interpreter lock throughout."""
-    if isinstance(value, Struct):
-        fields = msgspec.structs.asdict(value).items()
-        nested = {
-            name: Raw(_encode_in_parts(part)) for name, part in fields if isinstance(part, Struct | list)
-        }
-        return msgspec.json.encode(msgspec.structs.replace(value, **nested))
-    if not (isinstance(value, list) and value and isinstance(value[-1], Struct | list | dict)):
-        return msgspec.json.encode(value)
-    if len(value) <= _PARTS:
-        return b"[%b]" % b",".join([_encode_in_parts(part) for part in value])
-    size = len(value) // _PARTS
-    slices = (value[start : start + size] for start in range(0, len(value), size))
-    return b"[%b]" % b",".join([msgspec.json.encode(part)[1:-1] for part in slices])

@@ -1,13 +1,15 @@
 """Gather a request's protocol lines into choices: text, stops, offsets and logprobs."""
 
-import math
+from array import array
 
 from logitline.core.request import Delta, Finish, Item, Request, Usage
+from logitline.core.scores import ScoreTable
 from logitline.core.text import TextStream
 from logitline.core.vocabulary import Vocabulary
-from logitline_protocol.lines import Beam, Done, Logprob, PromptLogprob, Scores, SlotLine, Token
+from logitline_protocol.lines import Beam, Done, Logprob, PromptLogprob, SlotLine, Token
+from logitline_protocol.shared import Ids, derived
 
-MASKED = -9999.0  # JSON has no infinity
+_NO_SCORES = ScoreTable()  # nothing is ever added to it
 
 
 class Choice:
@@ -25,18 +27,20 @@ class Choice:
         "offsets",
         "prompt_scores",
         "scores",
+        "stop_ids",
         "text",
     )
 
-    def __init__(self, index: int, item_index: int, item: Item, vocabulary: Vocabulary) -> None:
+    def __init__(
+        self, index: int, item_index: int, item: Item, prompt_scores: ScoreTable, vocabulary: Vocabulary
+    ) -> None:
         self.index = index
         self.item_index = item_index
         self.item = item
         self.text = TextStream(vocabulary, item.text)
-        self.ids: list[int] = []
-        self.offsets: list[int] = []
-        self.scores: list[Scores] = []
-        self.prompt_scores: list[Scores] = []
+        self.prompt_scores = prompt_scores  # one for all choices of the item
+        self.stop_ids: frozenset[int] = derived(item.params.stop_ids, frozenset)
+        self._clear()
         self.count = 0
         self.first = True
         self.ending: Finish | None = None  # known before the slot's DONE; later tokens are dropped
@@ -46,9 +50,10 @@ class Choice:
         """Returns whether the token completes a stop string, which the engine cannot know."""
         item = self.item
         self.ids.append(token)
-        self.offsets.append(self.text.offset(token))
+        if item.params.logprobs is not None:
+            self.offsets.append(self.text.offset(token))
         self.count += 1
-        if token in item.params.stop_ids:
+        if token in self.stop_ids:
             if item.text.keep_stop:
                 self.text.add(token, False)
             self.ending = Finish("stop", token)
@@ -67,16 +72,24 @@ class Choice:
 
     def take(self) -> Delta:
         prompt_scores = self.prompt_scores if self.first else None
-        text = self.text.take()
+        text, ids = self.text.take(), Ids(self.ids)
         delta = Delta(
-            self.index, self.item_index, text, self.ids, self.offsets, self.scores, prompt_scores, self.finish
+            self.index, self.item_index, text, ids, self.offsets, self.scores, prompt_scores, self.finish
         )
-        self.ids, self.offsets, self.scores, self.first = [], [], [], False
+        self.first = False
+        if self.finish is None:
+            self._clear()
         return delta
+
+    def _clear(self) -> None:
+        params = self.item.params
+        self.ids, self.offsets = array("i"), array("i")
+        self.scores = _NO_SCORES if params.logprobs is None else ScoreTable(params.ids)
 
 
 class Assembler:
     def __init__(self, request: Request, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
         self._choices: list[Choice] = []
         self._current: list[Choice] = []  # by slot: the choice that its T and LP lines belong to
         self._beams: dict[int, list[tuple[Choice, Beam]]] = {}
@@ -84,7 +97,8 @@ class Assembler:
         self._changed: set[int] = set()
         for item_index, item in enumerate(request.items):
             start = len(self._choices)
-            choices = [Choice(start + offset, item_index, item, vocabulary) for offset in range(item.n)]
+            scores = _NO_SCORES if item.params.prompt_logprobs is None else ScoreTable(item.params.ids)
+            choices = [Choice(start + n, item_index, item, scores, vocabulary) for n in range(item.n)]
             self._choices += choices
             self._current += choices[:1] if item.params.beams else choices
             self._first_choices.append(choices[0])
@@ -96,14 +110,16 @@ class Assembler:
             choice = self._current[line.slot]
             if type(line) is Token:
                 if choice.ending is None:
-                    self._changed.add(choice.index)
-                    if choice.add(line.id) and not choice.item.params.beams:
-                        stopped.append(line.slot)
+                    at_stop_string = choice.add(line.id)
+                    # Beams are given all together, at their DONE.
+                    if not choice.item.params.beams:
+                        self._changed.add(choice.index)
+                        stopped += [line.slot] * at_stop_string
             elif type(line) is Logprob:
                 if line.index < choice.count:
-                    choice.scores.append(_finite(line.scores))
+                    choice.scores.append(line.scores)
             elif type(line) is PromptLogprob:
-                choice.prompt_scores.append(_finite(line.scores))
+                choice.prompt_scores.append(line.scores)
             elif type(line) is Beam:
                 self._open_beam(line)
             elif type(line) is Done:
@@ -119,9 +135,9 @@ class Assembler:
 
     def take(self) -> list[Delta]:
         """What is new since the last call, in the order of the choices."""
-        deltas = [self._choices[index].take() for index in sorted(self._changed)]
-        self._changed.clear()
-        return deltas
+        due = [index for index in sorted(self._changed) if self._has_its_prompt(self._choices[index])]
+        self._changed.difference_update(due)
+        return [self._choices[index].take() for index in due]
 
     def usage(self) -> Usage:
         usage = Usage(completion=sum(choice.count for choice in self._choices))
@@ -130,27 +146,27 @@ class Assembler:
             usage.cached += choice.finish.cached if choice.finish else 0
         return usage
 
+    def _has_its_prompt(self, choice: Choice) -> bool:
+        """Only an item's first sequence scores the prompt, and another may get ahead of it."""
+        first = self._first_choices[choice.item_index]
+        return choice.prompt_scores is _NO_SCORES or bool(first.count or first.finish)
+
     def _open_beam(self, line: Beam) -> None:
         best = self._first_choices[self._current[line.slot].item_index]
         choice = self._current[line.slot] = self._choices[best.index + line.index]
-        choice.prompt_scores = best.prompt_scores
         self._beams.setdefault(line.slot, []).append((choice, line))
 
     def _end(self, done: Done) -> None:
         current = self._current[done.slot]
-        results: list[tuple[Choice, Beam | None]] = [(current, None)]
-        if done.slot in self._beams:
-            results = [*self._beams.pop(done.slot)]
-        elif current.item.params.beams:  # cancelled before the search had results
-            results = [(choice, None) for choice in self._choices[current.index :][: current.item.n]]
+        results: list[tuple[Choice, Beam | None]] = [*self._beams.pop(done.slot, [(current, None)])]
+        if current.item.params.beams and done.reason == "cancel":
+            # A search has no partial output, even if some of its results had come.
+            best = self._first_choices[current.item_index]
+            for index in range(best.index, best.index + best.item.n):
+                fresh = Choice(index, best.item_index, best.item, best.prompt_scores, self._vocabulary)
+                self._choices[index] = fresh
+            self._first_choices[best.item_index] = self._choices[best.index]
+            results = [(choice, None) for choice in self._choices[best.index : best.index + best.item.n]]
         for choice, beam in results:
             choice.end(done, beam)
             self._changed.add(choice.index)
-
-
-def _finite(scores: Scores) -> Scores:
-    if scores.logprob == -math.inf:
-        scores.logprob = MASKED
-    if -math.inf in scores.named_logprobs:
-        scores.named_logprobs = [MASKED if value == -math.inf else value for value in scores.named_logprobs]
-    return scores

@@ -1,12 +1,13 @@
 """The one request that every dialect becomes, and the events that every reply is rendered from."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from msgspec import Struct
 
+from logitline.core.scores import ScoreTable
 from logitline.errors import RequestError
-from logitline_protocol.lines import Begin, Params, Scores
+from logitline_protocol.lines import Begin, Params
 
 CONTEXT_EXCEEDED = "context_length_exceeded"
 
@@ -23,12 +24,13 @@ class TextRules(Struct, frozen=True):
 class Item(Struct):
     """One prompt and all that is asked of it. It gives `n` choices: samples, or beams."""
 
-    ids: list[int]
+    ids: Sequence[int]
     max_new: int | None  # None runs to the end of the context
     params: Params
     n: int = 1
     text: TextRules = TextRules()
     name: str = ""  # for aborting it
+    echoed: bool = False  # whether each choice repeats the prompt
 
 
 class Request(Struct):
@@ -55,10 +57,11 @@ class Delta(Struct):
     choice: int  # prompt-major
     item: int
     text: str
-    ids: list[int]
-    offsets: list[int]  # where each token starts in the choice's whole text, in characters
-    scores: list[Scores]  # empty unless logprobs were asked for
-    prompt_scores: list[Scores] | None  # from `prompt_start` on; None in all but a choice's first Delta
+    ids: Sequence[int]
+    # These two are empty unless logprobs were asked for.
+    offsets: Sequence[int]  # where each token starts in the choice's whole text, in characters
+    scores: ScoreTable
+    prompt_scores: ScoreTable | None  # from `prompt_start` on; None in all but a choice's first Delta
     finish: Finish | None
 
 

@@ -1,13 +1,15 @@
 """Check items against the limits and the model, and turn them into sequences."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
 from logitline.core.request import CONTEXT_EXCEEDED, Fields, Item, Request
 from logitline.errors import RequestError
 from logitline.limits import Limits
-from logitline_protocol.lines import Begin, Params, Ready
+from logitline_protocol.capabilities import biased_ids
+from logitline_protocol.lines import Begin, Params, Ready, without_prompt_logprobs
+from logitline_protocol.shared import compact_ids, derived, outside, shared_ids
 
 
 def plan(items: list[Item], fields: Fields, limits: Limits, model: Ready) -> Request:
@@ -18,26 +20,39 @@ def plan(items: list[Item], fields: Fields, limits: Limits, model: Ready) -> Req
     checked: Params | None = None
     for item in items:
         params = item.params
-        max_new = _fit_context(len(item.ids), item.max_new, model.ctx)
         check_ids(item.ids, model.vocab, "prompt")
-        if params is not checked:
-            _check_options(item, max_new, limits, model.vocab)
-            checked = params
+        item.ids = shared_ids(item.ids) if item.n > 1 and not params.beams else compact_ids(item.ids)
         output_width = _values_per_position(params.logprobs, params)
         prompt_width = _values_per_position(params.prompt_logprobs, params)
         width = max(width, output_width, prompt_width)
-        values += item.n * (max_new * output_width + (len(item.ids) - params.prompt_start) * prompt_width)
-        begins.append(Begin(len(begins), max_new, item.ids, params))
-        if not params.beams:
-            for choice in range(1, item.n):
-                begins.append(Begin(len(begins), max_new, item.ids, replace(params, choice=choice)))
+        scored = (len(item.ids) - params.prompt_start) * prompt_width
+        values += item.n * (scored or len(item.ids) * item.echoed)
+        max_new = _fit_context(len(item.ids), item.max_new, model.ctx)
+        if item.max_new is None and output_width:
+            # Nobody asked for a reply that fills the context, so the limit ends it instead of refusing it.
+            max_new = min(max_new, max((limits.max_logprob_values - values) // (item.n * output_width), 1))
+        values += item.n * max_new * output_width
+        if params is not checked:
+            _check_options(item, max_new, limits, model.vocab)
+            checked = params
+        begins += _sequences(item, max_new, len(begins))
     if values > limits.max_logprob_values:
         raise RequestError(
-            f"The reply could hold {values} logprobs, above the limit of {limits.max_logprob_values} "
-            "(max_logprob_values). Ask for fewer prompts, tokens or alternatives.",
+            f"The reply could hold {values} logprobs and echoed tokens, above the limit of "
+            f"{limits.max_logprob_values} (max_logprob_values). "
+            "Ask for fewer prompts, tokens or alternatives.",
             param="logprobs" if items[0].params.logprobs is not None else "prompt_logprobs",
         )
     return Request(items, begins, fields, width)
+
+
+def _sequences(item: Item, max_new: int, first_slot: int) -> Iterator[Begin]:
+    params = item.params
+    yield Begin(first_slot, max_new, item.ids, params)
+    if item.n > 1 and not params.beams:
+        unscored = without_prompt_logprobs(params)  # the first choice's serve them all
+        for choice in range(1, item.n):
+            yield Begin(first_slot + choice, max_new, item.ids, replace(unscored, choice=choice))
 
 
 def check_limit(count: int, limits: Limits, limit: str, param: str) -> None:
@@ -45,8 +60,14 @@ def check_limit(count: int, limits: Limits, limit: str, param: str) -> None:
         raise RequestError(f"{count} is above the limit of {getattr(limits, limit)} ({limit}).", param=param)
 
 
+def check_stops(stops: tuple[str, ...], limits: Limits) -> None:
+    if stops:
+        check_limit(len(stops), limits, "max_stop_strings", "stops")
+        check_limit(max(map(len, stops)), limits, "max_stop_length", "stops")
+
+
 def check_ids(ids: Sequence[int], vocab: int, param: str) -> None:
-    if ids and not (min(ids) >= 0 and max(ids) < vocab):
+    if ids and outside(ids, vocab):
         stranger = next(token for token in ids if not 0 <= token < vocab)
         raise RequestError(f"Token id {stranger} is outside the vocabulary, 0 to {vocab - 1}.", param=param)
 
@@ -85,14 +106,12 @@ def _values_per_position(top: int | None, params: Params) -> int:
 def _check_options(item: Item, max_new: int, limits: Limits, vocab: int) -> None:
     params = item.params
     check_limit(item.n, limits, "max_n", "n")
-    if stops := item.text.stops:
-        check_limit(len(stops), limits, "max_stop_strings", "stops")
-        check_limit(max(map(len, stops)), limits, "max_stop_length", "stops")
+    check_stops(item.text.stops, limits)
     check_limit(len(params.ids), limits, "max_named_ids", "ids")
     check_ids(params.ids, vocab, "ids")
     check_ids(params.allowed, vocab, "allowed")
     check_ids(params.stop_ids, vocab, "stop_ids")
-    check_ids([token for token, _ in params.bias], vocab, "bias")
+    check_ids(derived(params.bias, biased_ids), vocab, "bias")
     if params.min_tokens > max_new:
         raise RequestError(
             f"{params.min_tokens} is more than the {max_new} tokens that the output may have.",

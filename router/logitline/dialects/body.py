@@ -7,8 +7,8 @@ import re
 from typing import Any, TypeVar
 
 import msgspec
-import numpy as np
 
+from logitline.dialects.structure import count_numbers, id_arrays
 from logitline.errors import RequestError
 from logitline.limits import Limits
 
@@ -18,41 +18,52 @@ _IDLE = frozenset({"metadata", "safety_identifier", "service_tier", "store", "us
 _IDLE_VALUES: tuple[tuple[str, object], ...] = (("best_of", 1), ("tools", []))
 # These hold the client's own JSON, in which null is a value.
 _OPAQUE = frozenset({"chat_template_kwargs", "custom_params", "data", "json", "schema"})
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
-_STRUCTURE_STEPS = bytes.maketrans(b'"[{]}', b"\x00\x01\x01\xff\xff")
+_PROMPT_FIELDS = frozenset({"prompt", "input_ids", "query", "items"})
+_FEW_NUMBERS = 16_384  # with more, prompts are read into arrays
 _SEARCHED_BYTES = 2**21  # a larger body is refused quickly instead, with the offset of the fault
 _PLACE = re.compile(r" - at (?:`key` in )?`\$\.?([^`]*)`$")
 _FIELD = re.compile(r"Object (?:contains unknown|missing required) field `(.*)`$", re.DOTALL)
 
 
 def decode(body: bytes, schema: type[Schema], limits: Limits) -> Schema:
-    body = body.removeprefix(codecs.BOM_UTF8)
-    _check_structure(body, limits)
+    if body.startswith(codecs.BOM_UTF8):
+        body = body[len(codecs.BOM_UTF8) :]
+    harmless = len(body) <= min(limits.max_json_items, limits.max_json_numbers, 2 * _FEW_NUMBERS) and (
+        body.count(b"[") + body.count(b"{") <= limits.max_json_depth
+    )
+    numbers = 0 if harmless else count_numbers(body, limits)
     try:
-        data = msgspec.json.decode(body)
+        if numbers > min(_FEW_NUMBERS, limits.max_json_numbers):
+            data, prompts = _apart_from_prompts(body, numbers, limits)
+        else:
+            data, prompts = msgspec.json.decode(body), {}
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise _undecodable(body, error) from None
     _drop_idle(data)
     _drop_absent(data)
     try:
-        return msgspec.convert(data, schema, str_keys=True)
+        decoded = msgspec.convert(data, schema, str_keys=True)
     except msgspec.ValidationError as error:
         raise _invalid(str(error)) from None
+    for name, ids in prompts.items():
+        setattr(decoded, name, ids)
+    return decoded
 
 
-def _check_structure(body: bytes, limits: Limits) -> None:
-    """Refuse deep nesting and swarms of containers before any object is built for them."""
-    if len(body) <= limits.max_json_items and body.count(b"[") + body.count(b"{") <= limits.max_json_depth:
-        return
-    marks = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_STRUCTURE_STEPS, _NOT_STRUCTURE)
-    steps = np.frombuffer(marks, np.int8)
-    steps = steps[~np.logical_xor.accumulate(steps == 0)]  # leaves brackets and closing quotes
-    if np.count_nonzero(steps >= 0) > limits.max_json_items:
+def _apart_from_prompts(body: bytes, numbers: int, limits: Limits) -> tuple[Any, dict[str, Any]]:
+    """The fields, with stand-ins of the right type for prompts of token ids; and those prompts as arrays."""
+    fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
+    prompts = {}
+    for name in _PROMPT_FIELDS.intersection(fields):
+        if ids := id_arrays(fields[name]):
+            prompts[name] = ids
+            fields[name] = msgspec.Raw(b"[[0]]" if isinstance(ids, list) else b"[0]")
+            numbers -= sum(map(len, ids)) if isinstance(ids, list) else len(ids)
+    if numbers > limits.max_json_numbers:
         raise RequestError(
-            f"The body has more than {limits.max_json_items} strings, arrays and objects (max_json_items)."
+            f"The body has more than {limits.max_json_numbers} numbers beside its prompts (max_json_numbers)."
         )
-    if steps.cumsum(dtype=np.int32).max(initial=0) > limits.max_json_depth:
-        raise RequestError(f"The body is nested deeper than {limits.max_json_depth} levels (max_json_depth).")
+    return {name: msgspec.json.decode(value) for name, value in fields.items()}, prompts
 
 
 def _drop_idle(data: Any) -> None:

@@ -3,23 +3,26 @@
 import asyncio
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, Self, TypeVar
 
 from logitline.core import Service
 from logitline.core.generation import Generation
 from logitline.core.request import Delta, Fields, Request, in_dialect
+from logitline.dialects.parts import listed
 from logitline.errors import RequestError
 
 Result = TypeVar("Result")
 
-# Each is a few milliseconds of work. Anything larger goes to a thread, so that other streams keep flowing.
+# A few milliseconds of work. A larger body is read in a thread, so that other streams keep flowing.
 SMALL_BODY = 8192
-SMALL_REPLY = 10_000
 
 
 class Call(ABC):
-    """One request in one dialect. Making it and rendering it may happen on any thread."""
+    """One request in one dialect. Making it and rendering it may happen on any thread.
+
+    Its replies and frames may defer their long lists: see parts.py.
+    """
 
     schema: ClassVar[type]
     reply_schema: ClassVar[Any]
@@ -46,19 +49,22 @@ class Call(ABC):
     @abstractmethod
     def reply(self, deltas: list[Delta], generation: Generation) -> Any: ...
 
-    def chunks(self, deltas: list[Delta], generation: Generation) -> Sequence[object]:
+    def chunks(self, deltas: list[Delta], generation: Generation) -> Iterable[object]:
         """The frames of a stream for these events."""
         return ()
 
     def last_chunks(self, generation: Generation) -> Sequence[object]:
         return ()
 
-    def is_large(self, deltas: list[Delta]) -> bool:
+    def _each(self, deltas: list[Delta], render: Callable[[Delta], Result]) -> list[Result]:
+        """One result for each delta, as a list of a reply."""
         items = self.request.items
-        positions = 0
-        for delta in deltas:
-            positions += len(delta.ids) + (delta.prompt_scores is not None and len(items[delta.item].ids))
-        return positions * (self.request.width + 1) > SMALL_REPLY
+        positions = max(len(items[delta.item].ids) + len(delta.ids) for delta in deltas)
+        return listed(
+            len(deltas),
+            positions * (self.request.width + 1),
+            lambda some: [render(deltas[at]) for at in some],
+        )
 
 
 async def perform(large: bool, work: Callable[..., Result], *arguments: object) -> Result:

@@ -1,6 +1,6 @@
 """POST /v1/chat/completions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -8,6 +8,7 @@ from msgspec import Struct
 from logitline.core import Service
 from logitline.core.generation import Generation
 from logitline.core.request import Delta, Fields
+from logitline.core.scores import ScoreTable
 from logitline.dialects.messages import Messages, chat_ids
 from logitline.dialects.openai import (
     Choice,
@@ -17,9 +18,9 @@ from logitline.dialects.openai import (
     alternatives,
     token_usage,
 )
+from logitline.dialects.parts import listed
 from logitline.dialects.sampling import Count
 from logitline.errors import RequestError
-from logitline_protocol.lines import Scores
 
 
 class ChatBody(OpenAIBody, kw_only=True):
@@ -102,25 +103,24 @@ class ChatCall(OpenAICall):
         }
 
     def reply(self, deltas: list[Delta], generation: Generation) -> Reply[ChatChoice]:
-        choices = [
-            self._choice(
-                ChatChoice, delta, message=Answer(delta.text, "assistant"), logprobs=self._logprobs(delta)
-            )
-            for delta in deltas
-        ]
-        reply = self._envelope(choices, generation, token_usage(generation))
+        reply = self._envelope(self._each(deltas, self._render), generation, token_usage(generation))
         reply.prompt_token_ids, reply.prompt_logprobs = self._prompt_extensions(deltas[0])
         return reply
 
-    def chunks(self, deltas: list[Delta], generation: Generation) -> Sequence[object]:
-        chunks = [] if self._opened else self._role_chunks(deltas[0], generation)
-        self._opened = True
+    def chunks(self, deltas: list[Delta], generation: Generation) -> Iterator[object]:
+        if not self._opened:
+            self._opened = True
+            yield from self._role_chunks(deltas[0], generation)
         for delta in deltas:
             choice = self._choice(
                 ChatChunkChoice, delta, delta=Answer(delta.text), logprobs=self._logprobs(delta)
             )
-            chunks.append(self._envelope([choice], generation))
-        return chunks
+            yield self._envelope([choice], generation)
+
+    def _render(self, delta: Delta) -> ChatChoice:
+        return self._choice(
+            ChatChoice, delta, message=Answer(delta.text, "assistant"), logprobs=self._logprobs(delta)
+        )
 
     def _role_chunks(self, first: Delta, generation: Generation) -> list[Reply[ChatChunkChoice]]:
         """All at once, since the SDK's stream helper numbers choices in the order that it meets them."""
@@ -134,20 +134,23 @@ class ChatCall(OpenAICall):
         return chunks
 
     def _logprobs(self, delta: Delta) -> ChatLogprobs | None:
-        if self._top is None:
+        if (k := self._top) is None:
             return None
-        return ChatLogprobs(
-            [self._entry(*pair, self._top) for pair in zip(delta.ids, delta.scores, strict=True)]
-        )
 
-    def _entry(self, token: int, scores: Scores, k: int) -> TokenLogprob:
+        def entries(some: range) -> list[TokenLogprob]:
+            tokens = zip(some, delta.ids[some.start : some.stop], strict=True)
+            return [self._entry(token, delta.scores, at, k) for at, token in tokens]
+
+        return ChatLogprobs(listed(len(delta.ids), 4 * self.request.width, entries))
+
+    def _entry(self, token: int, table: ScoreTable, at: int, k: int) -> TokenLogprob:
         labels, piece = self._labels, self._service.tokenizer.vocabulary.piece
         with_ids = self._options.return_token_ids
         top = [
             Alternative(labels[other], logprob, tuple(piece(other)), other if with_ids else None)
-            for other, logprob in alternatives(scores, k, int).items()
+            for other, logprob in alternatives(table, at, k, int).items()
         ]
-        entry = TokenLogprob(labels[token], scores.logprob, tuple(piece(token)), top)
+        entry = TokenLogprob(labels[token], table.logprobs[at], tuple(piece(token)), top)
         if with_ids:
-            entry.id, entry.rank = token, scores.rank
+            entry.id, entry.rank = token, table.ranks[at]
         return entry

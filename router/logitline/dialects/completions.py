@@ -1,12 +1,14 @@
 """POST /v1/completions."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 from msgspec import Struct
 
 from logitline.core import Service
 from logitline.core.generation import Generation
 from logitline.core.request import Delta, Fields
+from logitline.core.scores import ScoreTable
 from logitline.core.text import spell
 from logitline.core.validate import check_limit
 from logitline.dialects.openai import (
@@ -18,12 +20,14 @@ from logitline.dialects.openai import (
     alternatives,
     token_usage,
 )
+from logitline.dialects.parts import listed
 from logitline.dialects.prompt_logprobs import PackedLogprobs, PromptEntries
-from logitline.dialects.prompts import Prompts, as_batch
+from logitline.dialects.prompts import Prompts, as_batch, ids_of
 from logitline.dialects.sampling import Count
-from logitline_protocol.lines import Scores
 
 _DEFAULT_MAX_TOKENS = 16
+
+Value = TypeVar("Value")
 
 
 class CompletionBody(OpenAIBody, kw_only=True):
@@ -48,6 +52,7 @@ class CompletionChoice(Choice, kw_only=True):
     logprobs: CompletionLogprobs | None
     prompt_token_ids: list[int] | None = None
     prompt_logprobs: PromptEntries | PackedLogprobs | None = None
+    seed: int | None = None  # where the prompts of a batch do not all have the reply's
 
 
 class CompletionCall(OpenAICall):
@@ -64,12 +69,15 @@ class CompletionCall(OpenAICall):
         prompt_top = body.prompt_logprobs
         if body.echo and self._top is not None:
             prompt_top = max(prompt_top or 0, self._top)
-        prompt_ids = [service.prompt_ids(prompt, body.add_special_tokens) for prompt in prompts]
+        prompt_ids = [ids_of(service, prompt, body.add_special_tokens) for prompt in prompts]
         max_new = _DEFAULT_MAX_TOKENS if body.max_tokens is None else body.max_tokens
-        self._plan(prompt_ids, max_new, self._top, prompt_top)
-        self._echoes = (
-            [self._echo(prompt, body.add_special_tokens) for prompt in prompts] if body.echo else []
-        )
+        self._plan(prompt_ids, max_new, self._top, prompt_top, body.echo)
+        self._seeds_differ = len({item.params.seed for item in self.request.items}) > 1
+        self._echoed = prompts if body.echo else []
+        self._add_special_tokens = body.add_special_tokens
+        self._latest_echo: tuple[int, str, list[int]] | None = None  # the choices of a prompt come together
+        self._echo_lengths: dict[int, int] = {}
+        body.prompt = ""  # a text may take four times the room that it had in the body
 
     @staticmethod
     def fields(body: CompletionBody) -> Fields:
@@ -77,55 +85,65 @@ class CompletionCall(OpenAICall):
         return {**fields, "prompt_logprobs": "echo"} if body.echo and body.prompt_logprobs is None else fields
 
     def reply(self, deltas: list[Delta], generation: Generation) -> Reply[CompletionChoice]:
-        return self._envelope([self._render(delta) for delta in deltas], generation, token_usage(generation))
+        return self._envelope(self._each(deltas, self._render), generation, token_usage(generation))
 
-    def chunks(self, deltas: list[Delta], generation: Generation) -> Sequence[object]:
-        return [self._envelope([self._render(delta)], generation) for delta in deltas]
+    def chunks(self, deltas: list[Delta], generation: Generation) -> Iterator[object]:
+        return (self._envelope([self._render(delta)], generation) for delta in deltas)
 
-    def _echo(self, prompt: str | list[int], add_special_tokens: bool) -> tuple[str, list[int]]:
-        tokenizer = self._service.tokenizer
-        if isinstance(prompt, list):
-            return spell(tokenizer.vocabulary, prompt)
-        # Not every text survives tokenizing, and the client expects its own back.
-        return prompt, [] if self._top is None else tokenizer.offsets(prompt, add_special_tokens)
+    def _echo(self, item: int) -> tuple[str, list[int]]:
+        """A prompt's text, and where its tokens start."""
+        if self._latest_echo is None or self._latest_echo[0] != item:
+            prompt, tokenizer = self._echoed[item], self._service.tokenizer
+            if isinstance(prompt, str):
+                # Not every text survives tokenizing, and the client expects its own back.
+                offsets = [] if self._top is None else tokenizer.offsets(prompt, self._add_special_tokens)
+                self._latest_echo = item, prompt, offsets
+            else:
+                self._latest_echo = item, *spell(tokenizer.vocabulary, prompt)
+            self._echo_lengths[item] = len(self._latest_echo[1])
+        return self._latest_echo[1:]
 
     def _render(self, delta: Delta) -> CompletionChoice:
-        text, ids, offsets = delta.text, delta.ids, delta.offsets
-        scores: Sequence[Scores | None] = delta.scores
-        if self._echoes:
-            prompt_text, prompt_offsets = self._echoes[delta.item]
-            offsets = [len(prompt_text) + offset for offset in offsets]
-            if delta.prompt_scores is not None:
-                prompt = self.request.items[delta.item].ids
-                unscored = [None] * (len(prompt) - 1 - len(delta.prompt_scores))  # after an abort
-                scores = [None, *delta.prompt_scores, *unscored, *scores]
-                text, ids, offsets = prompt_text + text, prompt + ids, prompt_offsets + offsets
-        logprobs = None if self._top is None else self._logprobs(ids, scores, offsets, self._top)
+        item, is_first = self.request.items[delta.item], delta.prompt_scores is not None
+        text, ids, offsets = delta.text, list(delta.ids), list(delta.offsets)
+        if self._echoed:
+            prompt_text, prompt_offsets = self._echo(delta.item) if is_first else ("", [])
+            text, ids = prompt_text + text, [*item.ids, *ids] if is_first else ids
+            offsets = prompt_offsets + [self._echo_lengths[delta.item] + offset for offset in offsets]
+        logprobs = None if self._top is None else self._logprobs(delta, ids, offsets, self._top)
         choice = self._choice(CompletionChoice, delta, text=text, logprobs=logprobs)
         choice.prompt_token_ids, choice.prompt_logprobs = self._prompt_extensions(delta)
+        if self._seeds_differ and is_first:
+            choice.seed = item.params.seed
         return choice
 
-    def _logprobs(
-        self, ids: list[int], scores: Sequence[Scores | None], offsets: list[int], k: int
-    ) -> CompletionLogprobs:
-        label = self._labels.__getitem__
-        positions = list(zip(ids, scores, strict=True))
+    def _logprobs(self, delta: Delta, ids: list[int], offsets: list[int], k: int) -> CompletionLogprobs:
+        """`ids` may start with the echoed prompt."""
+        echoed, prompt = len(ids) - len(delta.ids), delta.prompt_scores
+
+        def column(width: int, value: Callable[[ScoreTable, int, int], Value]) -> list[Value | None]:
+            def at(place: int) -> Value | None:
+                if place >= echoed:
+                    return value(delta.scores, place - echoed, ids[place])
+                # An aborted request was not scored to its end.
+                return value(prompt, place - 1, ids[place]) if prompt and 0 < place <= len(prompt) else None
+
+            return listed(len(ids), width, lambda some: [at(place) for place in some])
+
+        label, width = self._labels.__getitem__, self.request.width
         logprobs = CompletionLogprobs(
             tokens=list(map(label, ids)),
-            token_logprobs=[None if position is None else position.logprob for position in scores],
-            top_logprobs=[_top(token, position, k, label) for token, position in positions],
+            token_logprobs=column(1, lambda table, at, _: table.logprobs[at]),
+            top_logprobs=column(width, lambda table, at, token: _top(table, at, token, k, label)),
             text_offset=offsets,
         )
         if self._options.return_token_ids:
-            rows = (_top(token, position, k, int) for token, position in positions)
-            logprobs.top_token_ids = [None if row is None else list(row) for row in rows]
-            logprobs.ranks = [None if position is None else position.rank for position in scores]
+            logprobs.top_token_ids = column(width, lambda table, at, token: [*_top(table, at, token, k, int)])
+            logprobs.ranks = column(1, lambda table, at, _: table.ranks[at])
         return logprobs
 
 
-def _top(token: int, scores: Scores | None, k: int, key: Callable[[int], Key]) -> dict[Key, float] | None:
-    if scores is None:
-        return None
-    row = alternatives(scores, k, key)
-    row[key(token)] = scores.logprob
+def _top(table: ScoreTable, at: int, token: int, k: int, key: Callable[[int], Key]) -> dict[Key, float]:
+    row = alternatives(table, at, k, key)
+    row[key(token)] = table.logprobs[at]
     return row

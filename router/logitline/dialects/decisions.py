@@ -6,16 +6,10 @@ from msgspec import Struct
 
 from logitline.core import Service
 from logitline.core.generation import Generation
-from logitline.core.labels import (
-    Label,
-    label_items,
-    label_logprobs,
-    sequences_needed,
-    softmax,
-    without_extensions,
-)
+from logitline.core.labels import Label, LabelSet, check_answered, softmax, without_extensions
 from logitline.core.questions import QuestionEncoder
 from logitline.core.request import Delta, Fields
+from logitline.core.stems import Stems
 from logitline.core.validate import check_limit
 from logitline.dialects.call import Call
 from logitline.dialects.decisions_body import (
@@ -29,6 +23,7 @@ from logitline.dialects.decisions_body import (
     wording,
 )
 from logitline.dialects.messages import characters
+from logitline.dialects.parts import listed
 from logitline.errors import RequestError
 
 _FIELDS = {"prompt": "input"} | dict.fromkeys(("n", "ids", "logprobs", "prompt_logprobs"), "questions")
@@ -106,18 +101,19 @@ class DecisionCall(Call):
         input_characters = sum(characters([message["content"]]) for message in messages)
         encoder = QuestionEncoder(service, marked=marked)
         space = "" if service.tokenizer.has_chat_template else " "  # after "Answer:"
-        self._questions: list[tuple[Question, list[Label]]] = []
-        items, sequences = [], 0
+        self._questions: list[tuple[Question, LabelSet]] = []
+        items, sequences, stems = [], 0, Stems()
         for question in body.questions:
             service.check_characters(input_characters + len(wording(question)))
             text = question_prompt(service.tokenizer, messages, question, marked)
-            prompt = encoder.prompt(text)
+            prompt = stems.share(encoder.prompt(text))
             labels = encoder.labels(text, [space + label for label in label_texts(question)])
             _check_labels(question, labels)
-            sequences += sequences_needed(labels)
+            label_set = LabelSet(labels, body.cache_salt)
+            sequences += label_set.sequences
             check_limit(sequences, service.config.limits, "max_sequences", "questions")
-            self._questions.append((question, labels))
-            items += label_items(prompt, labels, body.cache_salt)
+            self._questions.append((question, label_set))
+            items += label_set.items(prompt)
         self.request = service.plan(items, _FIELDS)
 
     @staticmethod
@@ -125,11 +121,16 @@ class DecisionCall(Call):
         return _FIELDS
 
     def reply(self, deltas: list[Delta], generation: Generation) -> Decision:
+        check_answered(deltas)
         results = iter(deltas)
-        answers = [
-            _answer(question, without_extensions(labels, label_logprobs(labels, results)))
-            for question, labels in self._questions
-        ]
+
+        def answer(question: Question, asked: LabelSet) -> Answer:
+            return _answer(question, without_extensions(asked.labels, asked.logprobs(results)))
+
+        most = max(len(asked.labels) for _, asked in self._questions)
+        answers = listed(
+            len(self._questions), 4 * most, lambda some: [answer(*self._questions[at]) for at in some]
+        )
         counted = generation.usage()
         usage = DecisionUsage(
             input_tokens=counted.prompt,

@@ -1,7 +1,9 @@
 """POST /generate and Engine.generate: SGLang's dialect."""
 
 import time
-from collections.abc import Sequence
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from itertools import repeat
 from typing import Literal
 
 from msgspec import Struct
@@ -9,11 +11,14 @@ from msgspec import Struct
 from logitline.core import Service
 from logitline.core.generation import Generation
 from logitline.core.request import Delta, Fields, Finish
-from logitline.dialects.call import SMALL_REPLY, Call
-from logitline.dialects.generate_body import GenerateBody, Row, read_rows
-from logitline_protocol.lines import Mode, Scores
+from logitline.core.scores import ScoreTable
+from logitline.dialects.call import Call
+from logitline.dialects.generate_body import GenerateBody, read_rows
+from logitline.dialects.parts import listed
+from logitline_protocol.lines import Mode
 
 Entry = tuple[float | None, int, str | None]
+Rows = list[list[Entry] | None]
 
 
 class FinishReason(Struct, omit_defaults=True):
@@ -36,10 +41,10 @@ class MetaInfo(Struct, kw_only=True, omit_defaults=True):
     logprobs_mode: Mode
     input_token_logprobs: list[Entry] | None = None
     output_token_logprobs: list[Entry] | None = None
-    input_top_logprobs: list[list[Entry] | None] | None = None
-    output_top_logprobs: list[list[Entry] | None] | None = None
-    input_token_ids_logprobs: list[list[Entry] | None] | None = None
-    output_token_ids_logprobs: list[list[Entry] | None] | None = None
+    input_top_logprobs: Rows | None = None
+    output_top_logprobs: Rows | None = None
+    input_token_ids_logprobs: Rows | None = None
+    output_token_ids_logprobs: Rows | None = None
 
 
 class Generated(Struct, omit_defaults=True):
@@ -49,21 +54,13 @@ class Generated(Struct, omit_defaults=True):
     index: int | None = None  # in the stream of a batch
 
 
-class _Entries(Struct):
-    """The logprobs of a run of positions."""
-
-    chosen: list[Entry] = []
-    top: list[list[Entry] | None] = []
-    named: list[list[Entry] | None] = []
-
-
 class _Progress(Struct):
     """All of one choice so far, since every chunk repeats it."""
 
-    input: _Entries
-    output: _Entries
-    ids: list[int] = []
-    text: str = ""
+    prompt_scores: ScoreTable
+    scores: ScoreTable
+    ids: Sequence[int]
+    text: str
 
 
 class GenerateCall(Call):
@@ -86,32 +83,32 @@ class GenerateCall(Call):
         return body.fields()
 
     def reply(self, deltas: list[Delta], generation: Generation) -> Generated | list[Generated]:
-        results = [self._advance(delta, generation) for delta in deltas]
-        return results if self.listed else results[0]
+        if not self.listed:
+            return self._render(deltas[0], generation)
+        return self._each(deltas, lambda delta: self._render(delta, generation))
 
-    def chunks(self, deltas: list[Delta], generation: Generation) -> Sequence[Generated]:
-        chunks = [self._advance(delta, generation) for delta in deltas]
-        if self.listed:
-            for chunk, delta in zip(chunks, deltas, strict=True):
-                chunk.index = delta.choice
-        return chunks
+    def chunks(self, deltas: list[Delta], generation: Generation) -> Iterator[Generated]:
+        for delta in deltas:
+            chunk = self._render(delta, generation)
+            chunk.index = delta.choice if self.listed else None
+            yield chunk
 
-    def is_large(self, deltas: list[Delta]) -> bool:
-        # A later chunk repeats the prompt's logprobs.
-        repeated = (self._progress.get(delta.choice) for delta in deltas)
-        positions = sum(len(past.ids) + len(past.input.chosen) for past in repeated if past)
-        return positions * (self.request.width + 1) > SMALL_REPLY or super().is_large(deltas)
-
-    def _advance(self, delta: Delta, generation: Generation) -> Generated:
-        row = self._rows[delta.item]
-        params = row.item.params
+    def _advance(self, delta: Delta) -> _Progress:
         if delta.prompt_scores is not None:
-            self._progress[delta.choice] = _Progress(
-                self._input_entries(row, delta.prompt_scores), _Entries()
-            )
-        progress = self._progress[delta.choice]
-        progress.text += delta.text
-        progress.ids += delta.ids
+            progress = _Progress(delta.prompt_scores, delta.scores, delta.ids, delta.text)
+        else:
+            progress = self._progress.pop(delta.choice)
+            progress.text += delta.text
+            progress.ids = array("i", [*progress.ids, *delta.ids])
+            if delta.scores:
+                progress.scores.extend(delta.scores)
+        if delta.finish is None:
+            self._progress[delta.choice] = progress
+        return progress
+
+    def _render(self, delta: Delta, generation: Generation) -> Generated:
+        row, progress = self._rows[delta.item], self._advance(delta)
+        params, output = row.item.params, list(progress.ids)
         finish = delta.finish
         meta = MetaInfo(
             id=row.item.name,
@@ -127,34 +124,47 @@ class GenerateCall(Call):
             logprobs_mode=params.mode,
         )
         if params.logprobs is not None:
-            before, after = progress.input, progress.output
-            self._extend(after, delta.ids, delta.scores)
-            meta.input_token_logprobs, meta.output_token_logprobs = before.chosen, after.chosen
-            if params.logprobs:
-                meta.input_top_logprobs, meta.output_top_logprobs = before.top, after.top
+            prompt = list(row.item.ids[row.logprob_start :])
+            before, after = (prompt, 1, progress.prompt_scores), (output, 0, progress.scores)
+            meta.input_token_logprobs, meta.output_token_logprobs = (
+                self._chosen(*before),
+                self._chosen(*after),
+            )
+            if k := params.logprobs:
+
+                def top(table: ScoreTable, at: int) -> tuple[Sequence[int], Sequence[float]]:
+                    return table.top(at, k)
+
+                meta.input_top_logprobs = self._lists(*before, top)
+                meta.output_top_logprobs = self._lists(*after, top)
             if params.ids:
-                meta.input_token_ids_logprobs, meta.output_token_ids_logprobs = before.named, after.named
-        return Generated(progress.text, progress.ids, meta)
+                meta.input_token_ids_logprobs = self._lists(*before, ScoreTable.named)
+                meta.output_token_ids_logprobs = self._lists(*after, ScoreTable.named)
+        return Generated(progress.text, output, meta)
 
-    def _input_entries(self, row: Row, prompt_scores: list[Scores]) -> _Entries:
-        entries = _Entries()
-        if ids := row.item.ids[row.logprob_start :]:
-            unscored = [None] * (len(ids) - 1 - len(prompt_scores))  # after an abort
-            self._extend(entries, ids, [None, *prompt_scores, *unscored])
-        return entries
+    # In these two, the table starts at `ids[first]`, and after an abort it may end early.
 
-    def _extend(self, entries: _Entries, ids: list[int], scores: Sequence[Scores | None]) -> None:
-        for token, position in zip(ids, scores, strict=True):
-            text = None if self._labels is None else self._labels[token]
-            entries.chosen.append((position.logprob if position else None, token, text))
-            entries.top.append(self._row(position.top_logprobs, position.top_ids) if position else None)
-            entries.named.append(self._row(position.named_logprobs, position.named_ids) if position else None)
+    def _chosen(self, ids: list[int], first: int, table: ScoreTable) -> list[Entry]:
+        logprobs = [*[None] * first, *table.logprobs, *[None] * (len(ids) - first - len(table))]
+        return self._entries(ids, logprobs)
 
-    def _row(self, logprobs: list[float], ids: list[int]) -> list[Entry] | None:
-        if not ids:
-            return None
-        texts = [None] * len(ids) if self._labels is None else [self._labels[token] for token in ids]
-        return list(zip(logprobs, ids, texts, strict=True))
+    def _lists(
+        self,
+        ids: list[int],
+        first: int,
+        table: ScoreTable,
+        read: Callable[[ScoreTable, int], tuple[Sequence[int], Sequence[float]]],
+    ) -> Rows:
+        scored = range(first, first + len(table))
+
+        def rows(some: range) -> Rows:
+            return [self._entries(*read(table, at - first)) or None if at in scored else None for at in some]
+
+        return listed(len(ids), self.request.width, rows)
+
+    def _entries(self, ids: Sequence[int], logprobs: Sequence[float | None]) -> list[Entry]:
+        texts = repeat(None) if self._labels is None else map(self._labels.__getitem__, ids)
+        return list(zip(logprobs, ids, texts, strict=False))
 
 
 def _finish_reason(finish: Finish, length: int) -> FinishReason:

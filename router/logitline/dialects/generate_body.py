@@ -1,5 +1,6 @@
 """Read a /generate body, whose options may be one for all prompts or one for each."""
 
+from functools import cached_property
 from typing import Annotated, Any, cast
 
 from msgspec import Meta, Struct, field
@@ -9,10 +10,11 @@ from logitline.core import Service
 from logitline.core.request import Fields, Item, TextRules
 from logitline.core.validate import check_limit
 from logitline.dialects.call import new_id, new_seed
-from logitline.dialects.prompts import Prompt, Prompts, as_batch, is_batch
+from logitline.dialects.prompts import Prompt, Prompts, as_batch, ids_of, is_batch
 from logitline.dialects.sampling import (
     SAMPLING_FIELDS,
     Count,
+    Grammar,
     ModeName,
     Name,
     Sampling,
@@ -21,6 +23,7 @@ from logitline.dialects.sampling import (
     one_grammar,
 )
 from logitline.errors import RequestError
+from logitline_protocol.shared import shared
 
 _Start = Annotated[int, Meta(ge=-1)]
 _PER_PROMPT = (
@@ -53,6 +56,10 @@ class SamplingParams(Sampling, kw_only=True):
     json_schema: str | None = None
     regex: str | None = None
     sampling_seed: Seed | None = None
+
+    @cached_property
+    def grammar(self) -> Grammar | None:
+        return one_grammar("regex", self.json_schema, self.regex)
 
 
 class GenerateBody(Strict, kw_only=True):
@@ -90,7 +97,7 @@ class GenerateBody(Strict, kw_only=True):
         count = len(self.prompts())
         options = {name: value for name in _PER_PROMPT if isinstance(value := getattr(self, name), list)}
         if all(isinstance(token, int) for token in self.token_ids_logprob):
-            del options["token_ids_logprob"]
+            options.pop("token_ids_logprob", None)
         elif any(isinstance(token, int) for token in self.token_ids_logprob):
             raise RequestError("Token ids cannot be mixed with lists.", param="token_ids_logprob")
         for name, values in options.items():
@@ -102,12 +109,16 @@ class GenerateBody(Strict, kw_only=True):
         """One body for each prompt, with that prompt's options."""
         options = self.per_prompt_options()
         source = "text" if self.input_ids is None else "input_ids"
+        common: Any = {"cache_salt": shared(self.cache_salt)}
+        if "token_ids_logprob" not in options and isinstance(self.token_ids_logprob, list):
+            common["token_ids_logprob"] = shared(tuple(self.token_ids_logprob))
         singles = [
-            replace(self, **{source: prompt}, **_options_of(index, options))
+            replace(self, **common, **{source: prompt}, **_options_of(index, options))
             for index, prompt in enumerate(self.prompts())
         ]
         _refuse_unused(singles)
-        return [_without_unused(single) for single in singles]
+        plain: dict[int, SamplingParams] = {}
+        return [_without_unused(single, plain) for single in singles]
 
     def _prompts(self) -> Prompts:
         if (self.text is None) == (self.input_ids is None):
@@ -147,18 +158,19 @@ def _refuse_unused(singles: list[Any]) -> None:
             raise RequestError(f"This needs `{needed}`.", param=name)
 
 
-def _without_unused(single: Any) -> GenerateBody:
+def _without_unused(single: Any, plain: dict[int, SamplingParams]) -> GenerateBody:
+    """`plain` keeps the parameters that have lost their `custom_params`, since prompts may share them."""
     if not single.return_logprob:
         single.top_logprobs_num, single.token_ids_logprob = 0, []
-    if single.sampling_params.custom_params and not single.custom_logit_processor:
-        single.sampling_params = replace(single.sampling_params, custom_params=None)
+    if (sampling := single.sampling_params).custom_params and not single.custom_logit_processor:
+        single.sampling_params = plain.setdefault(id(sampling), replace(sampling, custom_params=None))
     return cast(GenerateBody, single)
 
 
 def _row(service: Service, body: Any) -> Row:
     """`body` is a GenerateBody in which no option is a list of per-prompt values any more."""
     sampling: SamplingParams = body.sampling_params
-    ids = service.prompt_ids(body.input_ids if body.text is None else body.text)
+    ids = ids_of(service, body.input_ids if body.text is None else body.text)
     start = body.logprob_start_len if body.return_logprob and body.logprob_start_len >= 0 else len(ids)
     if start > len(ids):
         raise RequestError(f"{start} is past the prompt's {len(ids)} tokens.", param="logprob_start_len")
@@ -171,15 +183,15 @@ def _row(service: Service, body: Any) -> Row:
         named_mode=body.logprobs_mode,
         default_mode=service.config.logprobs_mode or "scaled",
         processor=body.custom_logit_processor,
-        grammar=one_grammar("regex", sampling.json_schema, sampling.regex),
+        grammar=sampling.grammar,
         min_tokens=sampling.min_new_tokens,
         logprobs=body.top_logprobs_num if body.return_logprob else None,
-        ids=tuple(body.token_ids_logprob),
+        ids=named if isinstance(named := body.token_ids_logprob, tuple) else tuple(named),
         prompt_logprobs=body.top_logprobs_num if scores_prompt else None,
         prompt_start=start + 1 if scores_prompt else 1,
         salt=body.cache_salt,
     )
-    text = TextRules(sampling.stops(), sampling.no_stop_trim, sampling.skip_special_tokens)
+    text = TextRules(sampling.stops, sampling.no_stop_trim, sampling.skip_special_tokens)
     return Row(
         Item(ids, sampling.max_new_tokens, params, sampling.n, text, body.rid or new_id()), seed, start
     )

@@ -5,10 +5,14 @@ from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from logitline.core import Service
 from logitline.core.generation import Generation
 from logitline.core.request import Delta, Fields, Item, TextRules
+from logitline.core.scores import ScoreTable
+from logitline.core.stops import stops_of
+from logitline.core.validate import check_stops
 from logitline.core.vocabulary import Labels
 from logitline.dialects import prompt_logprobs
 from logitline.dialects.call import Call, new_id, new_seed
@@ -16,7 +20,8 @@ from logitline.dialects.prompt_logprobs import PackedLogprobs, PromptEntries
 from logitline.dialects.sampling import SAMPLING_FIELDS, Count, ModeName, Name, Sampling, Seed, Strict
 from logitline.dialects.structured import ResponseFormat, StructuredOutputs, requested_grammar
 from logitline.errors import RequestError
-from logitline_protocol.lines import Mode, Scores
+from logitline_protocol.lines import Mode
+from logitline_protocol.shared import shared
 
 _FIELDS: Fields = {
     **SAMPLING_FIELDS,
@@ -105,12 +110,23 @@ def token_usage(generation: Generation) -> TokenUsage:
     )
 
 
-def alternatives(scores: Scores, k: int, key: Callable[[int], Key]) -> dict[Key, float]:
+def alternatives(table: ScoreTable, at: int, k: int, key: Callable[[int], Key]) -> dict[Key, float]:
     """The top k, best first, and then the named ids that are not among them."""
-    found = dict(zip(map(key, scores.top_ids[:k]), scores.top_logprobs, strict=False))
-    if scores.named_ids:
-        found.update(zip(map(key, scores.named_ids), scores.named_logprobs, strict=True))
+    ids, logprobs = table.top(at, k)
+    found = dict(zip(map(key, ids), logprobs, strict=True))
+    if table.named_ids:
+        ids, logprobs = table.named(at)
+        found.update(zip(map(key, ids), logprobs, strict=True))
     return found
+
+
+def _reseed_repeats(items: list[Item]) -> None:
+    """The noise depends on the ids, so only a prompt that comes again needs a seed of its own."""
+    seen = set()
+    for item in items:
+        if (key := hash(tuple(item.ids))) in seen:
+            item.params = replace(item.params, seed=new_seed())
+        seen.add(key)
 
 
 class OpenAICall(Call):
@@ -147,14 +163,15 @@ class OpenAICall(Call):
 
     def _plan(
         self,
-        prompts: list[list[int]],
+        prompts: list[Sequence[int]],
         max_new: int | None,
         top: int | None,
         prompt_top: int | None,
+        echoed: bool = False,
     ) -> None:
         body, service = self._options, self._service
         beams = body.use_beam_search
-        stops = body.stops()
+        stops = body.stops
         params = body.params(
             service,
             seed=self._seed,
@@ -164,18 +181,26 @@ class OpenAICall(Call):
             grammar=requested_grammar(body.response_format, body.structured_outputs),
             min_tokens=body.min_tokens,
             logprobs=top,
-            ids=body.logprob_token_ids,
+            ids=shared(body.logprob_token_ids),
             prompt_logprobs=prompt_top,
             beams=body.n if beams else 0,
             length_penalty=body.length_penalty,
             beam_stops=stops if beams else (),
-            beam_specials="spell" if beams and stops and not body.skip_special_tokens else "skip",
-            salt=body.cache_salt,
+            beam_specials="spell" if beams and stops and self._stops_see_specials() else "skip",
+            salt=shared(body.cache_salt),
         )
         text = TextRules(stops, body.include_stop_str_in_output, body.skip_special_tokens)
         self._mode = params.mode
-        self.request = service.plan(
-            [Item(ids, max_new, params, body.n, text, self._id) for ids in prompts], self.fields(body)
+        items = [Item(ids, max_new, params, body.n, text, self._id, echoed) for ids in prompts]
+        if len(items) > 1 and body.seed is None and body.temperature and not beams:
+            _reseed_repeats(items)
+        self.request = service.plan(items, self.fields(body))
+
+    def _stops_see_specials(self) -> bool:
+        body, service = self._options, self._service
+        check_stops(body.stops, service.config.limits)
+        return not body.skip_special_tokens or bool(
+            stops_of(service.tokenizer.vocabulary, body.stops, True).marks
         )
 
     def last_chunks(self, generation: Generation) -> Sequence[object]:
@@ -211,7 +236,7 @@ class OpenAICall(Call):
             (finish.reason, finish.matched) if finish else (None, None)
         )
         if self._options.return_token_ids:
-            content["token_ids"] = delta.ids
+            content["token_ids"] = list(delta.ids)
         return shape(**content)
 
     def _prompt_extensions(
@@ -222,7 +247,7 @@ class OpenAICall(Call):
         if delta.prompt_scores is None:
             return None, None
         ids = self.request.items[delta.item].ids
-        shown_ids = ids if body.return_token_ids else None
+        shown_ids = list(ids) if body.return_token_ids else None
         if body.prompt_logprobs is None:
             return shown_ids, None
         if body.prompt_logprobs_format == "base64":

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from logitline.core.scores import ScoreTable
 from logitline.core.vocabulary import Labels
-from logitline_protocol.lines import Scores
+from logitline.dialects.parts import binary, listed
 
 
 class PromptEntry(Struct, gc=False):
@@ -31,38 +32,52 @@ class PackedLogprobs(Struct):
     named_logprobs: bytes  # float32 [rows, len(logprob_token_ids)]
 
 
-def entries(ids: list[int], prompt_scores: list[Scores], k: int, labels: Labels) -> PromptEntries:
-    rows: PromptEntries = [None]
-    for token, scores in zip(ids[1:], prompt_scores, strict=False):
-        row = {token: PromptEntry(scores.logprob, scores.rank, labels[token])}
-        rank, better = 0, math.inf
-        for place, other, logprob in zip(range(1, k + 1), scores.top_ids, scores.top_logprobs, strict=False):
-            if logprob < better:
-                rank, better = place, logprob
-            if other != token:
-                row[other] = PromptEntry(logprob, rank, labels[other])
-        for other, logprob in zip(scores.named_ids, scores.named_logprobs, strict=True):
-            row.setdefault(other, PromptEntry(logprob, None, labels[other]))
-        rows.append(row)
-    return rows + [None] * (len(ids) - len(rows))  # an aborted request was not scored to its end
+def entries(ids: Sequence[int], table: ScoreTable, k: int, labels: Labels) -> PromptEntries:
+    def rows(some: range) -> PromptEntries:
+        # An aborted request was not scored to its end.
+        return [
+            _entry(token, table, position - 1, k, labels) if 0 < position <= len(table) else None
+            for position, token in zip(some, ids[some.start : some.stop], strict=True)
+        ]
+
+    return listed(len(ids), 2 * (1 + k + len(table.named_ids)), rows)
 
 
-def packed(prompt_scores: list[Scores], k: int) -> PackedLogprobs:
+def _entry(token: int, table: ScoreTable, at: int, k: int, labels: Labels) -> dict[int, PromptEntry]:
+    row = {token: PromptEntry(table.logprobs[at], table.ranks[at], labels[token])}
+    rank, better = 0, math.inf
+    for place, (other, logprob) in enumerate(zip(*table.top(at, k), strict=True), 1):
+        if logprob < better:
+            rank, better = place, logprob
+        if other != token:
+            row[other] = PromptEntry(logprob, rank, labels[other])
+    for other, logprob in zip(*table.named(at), strict=True):
+        row.setdefault(other, PromptEntry(logprob, None, labels[other]))
+    return row
+
+
+def packed(table: ScoreTable, k: int) -> PackedLogprobs:
+    rows, named = len(table), len(table.named_ids)
+
+    def flat(code: str, values: Sequence[float], width: int) -> bytes:
+        return binary(rows, width, lambda some: _pack(code, values[some.start * width : some.stop * width]))
+
+    def top(code: str, part: int, filler: float) -> bytes:
+        def pack(some: range) -> bytes:
+            found = (table.top(at, k)[part] for at in some)
+            return b"".join([_pack(code, row) + _pack(code, [filler]) * (k - len(row)) for row in found])
+
+        return binary(rows, k + 1, pack)
+
     return PackedLogprobs(
-        rows=len(prompt_scores),
+        rows=rows,
         k=k,
-        logprobs=_pack("f", [scores.logprob for scores in prompt_scores]),
-        ranks=_pack("i", [scores.rank for scores in prompt_scores]),
-        top_ids=b"".join(_pack("i", _fitted(scores.top_ids, k, -1)) for scores in prompt_scores),
-        top_logprobs=b"".join(
-            _pack("f", _fitted(scores.top_logprobs, k, -math.inf)) for scores in prompt_scores
-        ),
-        named_logprobs=b"".join(_pack("f", scores.named_logprobs) for scores in prompt_scores),
+        logprobs=flat("f", table.logprobs, 1),
+        ranks=flat("i", table.ranks, 1),
+        top_ids=top("i", 0, -1),
+        top_logprobs=top("f", 1, -math.inf),
+        named_logprobs=flat("f", table.named_logprobs, named),
     )
-
-
-def _fitted(values: Sequence[float], k: int, filler: float) -> Sequence[float]:
-    return values if len(values) == k else [*values[:k], *[filler] * (k - len(values))]
 
 
 def _pack(code: str, values: Sequence[float]) -> bytes:

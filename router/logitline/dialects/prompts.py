@@ -1,9 +1,13 @@
 """A field that holds one prompt or a batch, as text or as ids."""
 
+from collections.abc import Sequence
 from typing import cast
 
+from logitline.core import Service
 from logitline.errors import RequestError
+from logitline_protocol.shared import compact_ids
 
+# In a large body, each list of ids is an array.
 Prompt = str | list[int]
 Prompts = str | list[int | str | list[int]]
 
@@ -13,9 +17,15 @@ def is_batch(prompts: Prompts) -> bool:
 
 
 def as_batch(prompts: Prompts) -> list[Prompt]:
-    if isinstance(prompts, str):
+    if not isinstance(prompts, list):
         return [prompts]
     kinds = set(map(type, prompts))
     if int in kinds and len(kinds) > 1:
         raise RequestError("Token ids cannot be mixed with texts or lists.", param="prompt")
     return cast(list[Prompt], prompts if is_batch(prompts) else [prompts])
+
+
+def ids_of(service: Service, prompt: Prompt, add_special_tokens: bool = True) -> Sequence[int]:
+    """For one prompt of what may be a large batch."""
+    ids = service.prompt_ids(prompt, add_special_tokens)
+    return compact_ids(ids) if isinstance(prompt, str) else ids

@@ -1,5 +1,6 @@
 """The sampling fields that all dialects share."""
 
+from functools import cached_property
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -9,6 +10,7 @@ from logitline.core import Service
 from logitline.core.request import Fields
 from logitline.errors import RequestError
 from logitline_protocol.lines import GrammarKind, Mode, Params
+from logitline_protocol.shared import derived, shared
 
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
 Seed = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
@@ -43,7 +45,9 @@ class Strict(Struct, kw_only=True, forbid_unknown_fields=True):
     """The base of all request schemas: a field works, or is refused by name."""
 
 
-class Sampling(Strict, kw_only=True):
+class Sampling(Strict, kw_only=True, dict=True):
+    """All prompts of a batch may have the same one, so it prepares each large value once."""
+
     n: Annotated[int, Meta(ge=1, lt=2**31)] = 1
     temperature: Annotated[float, Meta(ge=0, le=1e6)] = 1.0
     top_k: Annotated[int, Meta(ge=-1, lt=2**31)] = 0
@@ -61,8 +65,25 @@ class Sampling(Strict, kw_only=True):
     spaces_between_special_tokens: bool = True  # fast tokenizers add none either way
     custom_params: dict[str, Any] | None = None
 
+    @cached_property
     def stops(self) -> tuple[str, ...]:
-        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
+        return shared((self.stop,) if isinstance(self.stop, str) else tuple(self.stop))
+
+    @cached_property
+    def _bias(self) -> tuple[tuple[int, float], ...]:
+        return shared(tuple(sorted(self.logit_bias.items())))
+
+    @cached_property
+    def _allowed(self) -> tuple[int, ...]:
+        return shared(tuple(sorted(set(self.allowed_token_ids or ()))))
+
+    @cached_property
+    def _stop_ids(self) -> tuple[int, ...]:
+        return shared(tuple(self.stop_token_ids))
+
+    @cached_property
+    def _processor_params(self) -> str:
+        return shared(json_text(self.custom_params or {}))
 
     def params(
         self,
@@ -83,7 +104,7 @@ class Sampling(Strict, kw_only=True):
             )
         stop_ids = () if self.ignore_eos else service.end_ids()
         if self.stop_token_ids:
-            stop_ids = tuple(dict.fromkeys((*stop_ids, *self.stop_token_ids)))
+            stop_ids = derived(self._stop_ids, _after, stop_ids)
         return Params(
             seed=seed % 2**64,
             temperature=self.temperature,
@@ -93,17 +114,21 @@ class Sampling(Strict, kw_only=True):
             repetition_penalty=self.repetition_penalty,
             frequency_penalty=self.frequency_penalty,
             presence_penalty=self.presence_penalty,
-            bias=tuple(sorted(self.logit_bias.items())),
-            allowed=tuple(sorted(set(self.allowed_token_ids or ()))),
+            bias=self._bias,
+            allowed=self._allowed,
             stop_ids=stop_ids,
             mode=_MODES[named_mode] if named_mode else default_mode,
             prompt_mode="scaled" if named_mode == "scaled" else "raw",
             processor=service.processor_named(processor) if processor else "",
-            processor_params=json_text(self.custom_params or {}) if processor else "",
+            processor_params=self._processor_params if processor else "",
             grammar_kind=grammar[0] if grammar else None,
             grammar=grammar[1] if grammar else "",
             **others,
         )
+
+
+def _after(own: tuple[int, ...], first: tuple[int, ...]) -> tuple[int, ...]:
+    return shared(tuple(dict.fromkeys((*first, *own))))
 
 
 def json_text(value: object) -> str:
@@ -118,7 +143,7 @@ def one_grammar(
     choices: list[str] | None = None,
 ) -> Grammar | None:
     given: dict[GrammarKind, object] = {"json_schema": schema, "regex": regex, "choice": choices}
-    grammars = [(kind, json_text(source)) for kind, source in given.items() if source is not None]
+    grammars = [(kind, shared(json_text(source))) for kind, source in given.items() if source is not None]
     if len(grammars) > 1:
         raise RequestError("Give only one of a JSON schema, a regex and a list of choices.", param=field)
     return grammars[0] if grammars else None

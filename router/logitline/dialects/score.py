@@ -1,20 +1,24 @@
 """POST /v1/score and Engine.score: the probabilities of labels after each item."""
 
 import math
+from collections.abc import Iterator, Sequence
 from typing import Annotated
 
 from msgspec import Meta, Struct
 
 from logitline.core import Service
 from logitline.core.generation import Generation
-from logitline.core.labels import label_items, label_logprobs, sequences_needed, softmax
+from logitline.core.labels import LabelSet, check_answered, softmax
 from logitline.core.request import Delta, Fields
+from logitline.core.stems import Stems
 from logitline.core.validate import check_ids, check_limit
 from logitline.dialects.call import Call
 from logitline.dialects.openai import TokenUsage, token_usage
+from logitline.dialects.parts import listed
 from logitline.dialects.prompts import Prompt, Prompts, as_batch
 from logitline.dialects.sampling import Name, Strict
 from logitline.errors import RequestError
+from logitline_protocol.shared import Ids, shared_ids
 
 _Label = int | Annotated[list[int], Meta(min_length=1)]
 _FIELDS = {"prompt": "items", "n": "items"} | dict.fromkeys(
@@ -50,43 +54,56 @@ class ScoreCall(Call):
         service.check_model(body.model)
         limits = service.config.limits
         items = as_batch(body.items)
-        self._labels = [
-            (label,) if isinstance(label, int) else tuple(label) for label in body.label_token_ids
-        ]
+        labels = [(label,) if isinstance(label, int) else tuple(label) for label in body.label_token_ids]
         check_limit(len(items), limits, "max_prompts", "items")
-        check_limit(len(self._labels), limits, "max_named_ids", "label_token_ids")
-        check_limit(len(items) * sequences_needed(self._labels), limits, "max_sequences", "items")
-        for label in self._labels:
+        check_limit(len(labels), limits, "max_named_ids", "label_token_ids")
+        for label in labels:
             check_ids(label, service.declared.vocab, "label_token_ids")
-        if isinstance(body.query, list):
-            check_ids(body.query, service.declared.vocab, "query")
-        self._prompts = [service.prompt_ids(_joined(body.query, item, body.item_first)) for item in items]
+        self._labels = LabelSet(labels, body.cache_salt)
+        check_limit(len(items) * self._labels.sequences, limits, "max_sequences", "items")
+        self._shape = len(items), len(labels)
         self._softmax = body.apply_softmax
         self._model = service.model_name
-        self.request = service.plan(
-            [item for prompt in self._prompts for item in label_items(prompt, self._labels, body.cache_salt)],
-            _FIELDS,
-        )
+        prompts = _prompts(service, body.query, items, body.item_first)
+        self.request = service.plan([item for ids in prompts for item in self._labels.items(ids)], _FIELDS)
 
     @staticmethod
     def fields(body: ScoreBody) -> Fields:
         return _FIELDS
 
     def reply(self, deltas: list[Delta], generation: Generation) -> ScoreReply:
+        check_answered(deltas)
         results = iter(deltas)
-        rows = (label_logprobs(self._labels, results) for _ in self._prompts)
-        scores = [softmax(row) if self._softmax else [math.exp(value) for value in row] for row in rows]
+
+        def row() -> list[float]:
+            logprobs = self._labels.logprobs(results)
+            return softmax(logprobs) if self._softmax else [math.exp(value) for value in logprobs]
+
+        scores = listed(*self._shape, lambda some: [row() for _ in some])
         return ScoreReply(
             scores, self._model, token_usage(generation), generation.fingerprint, generation.weight_version
         )
 
 
-def _joined(query: Prompt, item: Prompt, item_first: bool) -> Prompt:
-    first, second = (item, query) if item_first else (query, item)
-    if not query:
-        return item
-    if isinstance(first, str) and isinstance(second, str):
-        return first + second
-    if isinstance(first, list) and isinstance(second, list):
-        return first + second
-    raise RequestError("`query` and `items` must both be text, or both be token ids.", param="items")
+def _prompts(
+    service: Service, query: Prompt, items: list[Prompt], item_first: bool
+) -> Iterator[Sequence[int]]:
+    """All of them hold the query's ids once."""
+    tokenizer, vocab, stems = service.tokenizer, service.declared.vocab, Stems()
+    encoder = tokenizer.encoder(marked=False, remember=True)
+    query_ids: Sequence[int] = ()
+    if not isinstance(query, str):
+        check_ids(query, vocab, "query")
+        query_ids = shared_ids(query)
+    for item in items:
+        if query and isinstance(query, str) != isinstance(item, str):
+            raise RequestError("`query` and `items` must both be text, or both be token ids.", param="items")
+        if isinstance(item, str):
+            common = query if isinstance(query, str) else ""
+            text = item + common if item_first else common + item
+            ids = service.prompt_ids(tokenizer.with_special_tokens(service.encode_with(encoder, text)))
+            service.check_tokens(ids)
+            yield stems.share(ids)
+        else:
+            check_ids(item, vocab, "items")
+            yield service.prompt_ids(Ids(item, query_ids) if item_first else Ids(query_ids, item))

@@ -14,6 +14,7 @@ from logitline.dialects.body import decode
 from logitline.dialects.call import Call
 from logitline.dialects.generate import GenerateCall
 from logitline.dialects.generate_body import GenerateBody
+from logitline.dialects.parts import to_builtins
 from logitline.errors import RequestError
 
 # Prompts of one batch that are in the fleet at a time: enough to fill it, and within its queue's bounds.
@@ -27,9 +28,8 @@ def read_body(service: Service, schema: type[Any], fields: dict[str, Any]) -> An
         text = json.dumps(fields, default=_plain)
     except (TypeError, ValueError) as error:
         raise RequestError(f"The arguments must be JSON values: {error}.") from None
-    return decode(
-        text.encode(), schema, msgspec.structs.replace(service.config.limits, max_json_items=sys.maxsize)
-    )
+    unbounded = dict.fromkeys(("max_json_items", "max_json_numbers"), sys.maxsize)
+    return decode(text.encode(), schema, msgspec.structs.replace(service.config.limits, **unbounded))
 
 
 def split_generate(service: Service, body: GenerateBody) -> list[GenerateCall]:
@@ -44,7 +44,7 @@ def split_generate(service: Service, body: GenerateBody) -> list[GenerateCall]:
 async def complete(service: Service, call: Call) -> Any:
     with service.start(call.request) as generation:
         deltas = await generation.collect()
-    return msgspec.to_builtins(call.reply(deltas, generation))
+    return to_builtins(call.reply(deltas, generation))
 
 
 async def complete_all(service: Service, calls: list[GenerateCall], advance: Callable[[], None]) -> list[Any]:
@@ -70,7 +70,7 @@ async def complete_all(service: Service, calls: list[GenerateCall], advance: Cal
 async def stream(service: Service, call: Call) -> AsyncGenerator[list[Any], None]:
     with service.start(call.request) as generation:
         async for deltas in generation.stream():
-            yield msgspec.to_builtins(call.chunks(deltas, generation))
+            yield [to_builtins(chunk) for chunk in call.chunks(deltas, generation)]
 
 
 def _window(service: Service, calls: list[GenerateCall]) -> int:

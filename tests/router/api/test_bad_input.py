@@ -153,7 +153,7 @@ def test_a_body_that_is_too_large_late_or_broken_is_refused(api):
 
 
 def test_prompts_and_keys_stay_out_of_the_log(api, caplog, monkeypatch):
-    def fail(text, _):
+    def fail(text, *_):
         raise ValueError(text)
 
     monkeypatch.setattr(api.service.tokenizer, "encode", fail)

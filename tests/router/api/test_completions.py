@@ -302,3 +302,36 @@ def test_what_beams_cannot_serve_is_refused(api, option):
     assert "use_beam_search" in api.refuses(
         COMPLETIONS, {"prompt": "a", "use_beam_search": True} | option, *option
     )
+
+
+def test_a_repeated_prompt_without_a_seed_is_drawn_anew_and_can_be_replayed(api):
+    body = {"max_tokens": 12, "n": 2, "return_token_ids": True}
+    reply = api.ok(COMPLETIONS, body | {"prompt": ["a", "b", "a", "a"]})
+    choices = reply["choices"]
+    assert len({tuple(choice["token_ids"]) for choice in choices}) == 8
+    assert [choice["seed"] == reply["seed"] for choice in choices[::2]] == [True, True, False, False]
+    again = api.choices(prompt="a", seed=choices[-1]["seed"], **body)
+    assert [choice["token_ids"] for choice in again] == [choice["token_ids"] for choice in choices[-2:]]
+
+
+@pytest.mark.parametrize(
+    ("stop", "allowed", "ending"),
+    [("<|im_start|>", [1], [1]), ("a<|im_start|>b", [1, 81, 82], [81, 1, 82])],
+)
+def test_a_stop_string_may_name_a_special_token_that_the_text_leaves_out(api, stop, allowed, ending):
+    body = {
+        "prompt": "a",
+        "seed": 1,
+        "max_tokens": 400,
+        "allowed_token_ids": allowed,
+        "return_token_ids": True,
+    }
+    [free], [stopped] = api.choices(**body), api.choices(stop=stop, **body)
+    ids = stopped["token_ids"]
+    assert (stopped["matched_stop"], ids[-len(ending) :], ids) == (
+        stop,
+        ending,
+        free["token_ids"][: len(ids)],
+    )
+    assert stopped["text"] == free["text"][: sum(token != 1 for token in ids[: -len(ending)])]
+    assert api.choices(stop="im_start", **body)[0]["finish_reason"] == "length"

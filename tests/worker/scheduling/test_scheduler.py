@@ -113,3 +113,19 @@ def test_drafting_starts_on_a_copy_and_stops_when_its_guesses_fail():
         ids.append(rng.randrange(1000, 1010))
         drafted.append(len(drafter.draft(ids, room=7)))
     assert sum(drafted[100:]) < 20
+
+
+def test_long_sequences_take_turns_and_a_short_one_never_waits_for_them():
+    scheduler = Scheduler(PagePool(200), Budget(slots=16, step_tokens=4000, cheap_rows=0, attended=1000))
+    sequences = [Sequence(slot, [slot] * (300 if slot else 5)) for slot in range(13)]
+    for sequence in sequences:
+        scheduler.add(sequence)
+    turns = []
+    for _ in range(13):
+        turns.append([])
+        for work in scheduler.schedule().work:
+            turns[-1].append(work.sequence.slot)
+            work.sequence.ids.append(1)
+            scheduler.complete(work)
+    assert all(len(turn) == 5 and 0 in turn for turn in turns[1:])
+    assert [len(sequence.ids) for sequence in sequences] == [5 + 13] + [300 + 5] * 12

@@ -10,6 +10,8 @@ from logitline_worker.scheduling.sequence import Sequence
 _WORTH_WAITING = 4
 # While others are generating, a step takes this share of the usual prompt tokens, to keep their gaps short.
 _SHARED_STEP = 4
+# There a prompt token counts once more for each such share of `Budget.attended` that comes before it.
+_DEPTHS = 16
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,7 @@ class Budget:
     slots: int  # sequences that run at once
     step_tokens: int  # prompt positions a step
     cheap_rows: int  # drafts fill a step up to this many rows
+    attended: int = 2**16  # cached positions that a step's generating sequences read, all together
 
     @property
     def rows(self) -> int:
@@ -47,6 +50,7 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self.preemptions = 0
+        self._is_shared = False  # whether streams wait for the step that is being planned
 
     def add(self, sequence: Sequence, *, first: bool = False) -> None:
         self.waiting.insert(0 if first else len(self.waiting), sequence)
@@ -57,7 +61,7 @@ class Scheduler:
             self.running.remove(sequence)
             self._publish(sequence, partial=True)
             self.pool.release(sequence.pages)
-            sequence.pages, sequence.computed, sequence.published = [], 0, 0
+            sequence.pages, sequence.computed, sequence.published, sequence.passed_over = [], 0, 0, 0
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
@@ -65,13 +69,14 @@ class Scheduler:
         plan = Plan()
         preempted = self._make_room()
         generating = sum(map(_is_generating, self.running))
-        tokens = self._budget.step_tokens
+        tokens, self._is_shared = self._budget.step_tokens, generating > 0
         if generating:
             tokens = min(tokens, max(tokens // _SHARED_STEP, generating))
         for sequence in self.running:
             tokens -= self._plan(plan, sequence, tokens)
         if not preempted:
             self._admit(plan, tokens)
+        self._take_turns(plan)
         self._add_drafts(plan)
         return plan
 
@@ -97,18 +102,20 @@ class Scheduler:
         return self.preemptions > before
 
     def _plan(self, plan: Plan, sequence: Sequence, tokens: int) -> int:
-        """Returns how many of `tokens` it took. The next token of a generation is never held back."""
+        """Returns how many of `tokens` it took. The next token of a generation takes none."""
         if _is_generating(sequence):
             plan.work.append(Work(sequence, sequence.wanted, range(0), samples=True))
             return 0
         if tokens <= 0:
             return 0
+        weight = 1 + self._is_shared * (sequence.settled * _DEPTHS // self._budget.attended)
+        tokens = max(tokens // weight, 1)
         end = max(min(sequence.wanted, sequence.settled + tokens), sequence.computed)
         unscored = sequence.unscored
         scored = unscored[: max(min(end - unscored.start, tokens), 0)]
         samples = sequence.continues and end == sequence.wanted and len(scored) == len(unscored)
         plan.work.append(Work(sequence, end, scored, samples))
-        return max(end - sequence.computed, len(scored))
+        return weight * max(end - sequence.computed, len(scored))
 
     def _admit(self, plan: Plan, tokens: int) -> None:
         leaders = [
@@ -134,6 +141,16 @@ class Scheduler:
             tokens -= self._plan(plan, sequence, tokens)
             leaders.append(sequence)
         self.waiting.extendleft(reversed(deferred))
+
+    def _take_turns(self, plan: Plan) -> None:
+        """Many long sequences would make each step slow for the short ones too, so they take turns."""
+        generating = [work.sequence for work in plan.work if _is_generating(work.sequence)]
+        room = self._budget.attended
+        for sequence in sorted(generating, key=lambda each: each.wanted / (1 + each.passed_over)):
+            sequence.passed_over = 0 if room > 0 else sequence.passed_over + 1
+            room -= sequence.wanted
+        if room < 0:
+            plan.work = [work for work in plan.work if not work.sequence.passed_over]
 
     def _add_drafts(self, plan: Plan) -> None:
         room = self._budget.cheap_rows - sum(work.end - work.sequence.computed for work in plan.work)

@@ -20,6 +20,7 @@ class Sequence:
     pages: list[Page] = field(default_factory=list)
     computed: int = 0  # positions that are in the pages
     published: int = 0  # full pages that others can find
+    passed_over: int = 0  # steps that it has waited for its turn
     cached: int | None = None  # positions that its first admission found in the cache
     recalled: list[Scores] = field(default_factory=list)  # kept answers for the positions before `unscored`
 

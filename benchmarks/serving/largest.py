@@ -1,0 +1,131 @@
+"""The largest request that is allowed on each axis, and on pairs of axes, each beside a stream.
+
+python -m benchmarks.serving.largest [--only WORD]
+
+A case passes if the stream never waits a second, no replica restarts, and the router grows by at most 100 MB
+more than the body and the reply. Router and worker run under a cap on their memory. Some of these requests
+are days of work, so the client hangs up after `--seconds`, and then nothing is allowed for a reply.
+"""
+
+import http.client
+import json
+import resource
+import threading
+import time
+from contextlib import closing, suppress
+from itertools import combinations
+from urllib.parse import urlsplit
+
+import typer
+
+from benchmarks.serving.extremes import AXES, OTHER_ROUTES, request_for
+from benchmarks.serving.load import complete, forget_peak, memory_bytes
+from logitline.config import DEFAULT_MODEL
+from tests.support.server import children_of, serve, wait_for
+
+LONGEST_GAP = 1.0
+ALLOWANCE = 100e6
+ROUTER_CAP, WORKER_CAP = 2**30, 3 * 2**30
+KV_TOKENS = 32_768
+
+
+def connect(server, timeout):
+    address = urlsplit(server.url)
+    return closing(http.client.HTTPConnection(address.hostname, address.port, timeout=timeout))
+
+
+class Stream(threading.Thread):
+    """Reads tokens until it is told to stop, and remembers its longest wait."""
+
+    def __init__(self, server):
+        super().__init__()
+        self.server, self.flowing, self.over = server, threading.Event(), threading.Event()
+        self.longest_gap = float("inf")  # unless it lasts to the end
+
+    def run(self):
+        body = {"prompt": "Once", "max_tokens": 8000, "ignore_eos": True, "stream": True, "seed": 1}
+        with connect(self.server, 120) as connection:
+            connection.request("POST", "/v1/completions", json.dumps(body))
+            last, longest = None, 0.0
+            for line in connection.getresponse():
+                if line.startswith(b'data: {"id"'):
+                    now = time.perf_counter()
+                    last, longest = now, max(longest, now - (last or now))
+                    self.flowing.set()
+                    if self.over.is_set():
+                        self.longest_gap = longest
+                        return
+
+
+def send(server, path, data, seconds):
+    """The status, or None if the reply did not start in time, and the reply's size."""
+    status, size = None, 0
+    with connect(server, seconds) as connection, suppress(TimeoutError):
+        connection.request("POST", path, data)
+        response = connection.getresponse()
+        status = response.status
+        while part := response.read(2**20):
+            size += len(part)
+    return status, size
+
+
+def is_idle(server):
+    status = server.status()
+    return not status["open_requests"] and not any(each["in_flight"] for each in status["replicas"])
+
+
+def measure(server, name, path, body, seconds):
+    data, router = json.dumps(body, separators=(",", ":")).encode(), server.process.pid
+    restarts = server.status()["replicas"][0]["restarts"]
+    stream = Stream(server)
+    stream.start()
+    stream.flowing.wait(60)
+    forget_peak(router)
+    status, size = send(server, path, data, seconds)
+    time.sleep(0.2)  # cancelling is part of the cost
+    stream.over.set()
+    stream.join()
+    wait_for(lambda: is_idle(server), 600)
+    # From the router's first size, since it may use again what an earlier case left it.
+    grown = memory_bytes(router, "VmHWM") - server.first_size
+    restarts = server.status()["replicas"][0]["restarts"] - restarts
+    beyond = grown - len(data) - size
+    passed = (
+        stream.longest_gap < LONGEST_GAP and not restarts and beyond <= ALLOWANCE and status in (200, None)
+    )
+    print(
+        f"{name:32} {status or 'open':>4}  body {len(data) / 1e6:5.1f} MB  reply {size / 1e6:5.1f} MB  "
+        f"router {beyond / 1e6:+4.0f} MB beyond them  gap {stream.longest_gap:.2f} s  restarts {restarts}  "
+        f"{'' if passed else 'FAILED'}",
+        flush=True,
+    )
+    return passed
+
+
+def main(model: str = DEFAULT_MODEL, only: list[str] = [], seconds: float = 5, warm: bool = True):  # noqa: B006
+    cases = {
+        " + ".join(names): (lambda names=names: request_for(names))
+        for count in (1, 2)
+        for names in combinations(AXES, count)
+    } | OTHER_ROUTES
+    failed = []
+    with serve({"model": model, "replicas": [{"kv_tokens": KV_TOKENS}]}) as server:
+        [worker] = children_of(server.process.pid)
+        for pid, cap in (server.process.pid, ROUTER_CAP), (worker, WORKER_CAP):
+            resource.prlimit(pid, resource.RLIMIT_DATA, (cap, cap))
+        server.first_size = memory_bytes(server.process.pid, "VmRSS")
+        for name, make in cases.items():
+            if (only and not any(word in name for word in only)) or (request := make()) is None:
+                continue
+            if warm and "context" in name:
+                # With the long prompt in the cache, a few seconds reach the part that differs.
+                server.timeout = 600
+                complete(server, request_for(["context"])[1] | {"max_tokens": 1})
+            if not measure(server, name, *request, seconds):
+                failed.append(name)
+    print(f"failed: {', '.join(failed) or 'none'}")
+    raise typer.Exit(bool(failed))
+
+
+if __name__ == "__main__":
+    typer.run(main)
