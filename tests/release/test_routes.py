@@ -53,6 +53,7 @@ def generate(sampling=(), **fields):
 STREAMABLE = {
     "completion": (COMPLETIONS, {"prompt": "the café", "seed": 1, "model": "tiny", "stop": None} | IGNORED),
     "completion batch": text(prompt=[[5, 6], [7]], n=2, return_token_ids=True, cache_salt="s"),
+    "completion best_of": text(n=2, best_of=2),
     "completion echo": text(echo=True, logprobs=1, add_special_tokens=False),
     "completion processed": text(logprobs=2, logprobs_mode="processed_logprobs", **SAMPLING),
     "completion named ids": text(
