@@ -98,8 +98,8 @@ def runs_of(ids: Sequence[int]) -> Iterable[Sequence[int]]:
 
 def compact_ids(ids: Sequence[int]) -> Sequence[int]:
     """Equal ids, whose long runs are arrays. They must fit 32 bits."""
-    if len(ids) < LARGE and isinstance(ids, list):
-        return ids
+    if len(ids) < LARGE:
+        return ids if isinstance(ids, list) else list(ids)
     runs = runs_of(ids)
     return Ids(
         *(SharedIds("i", run) if type(run) is not SharedIds and len(run) >= LARGE else run for run in runs)
