@@ -2,15 +2,36 @@
 
 import asyncio
 import logging
-import os
 import socket
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
+from logitline.config import ReplicaGroup
 from logitline.fleet.plan import Spec, plan
 from logitline.fleet.replica import Replica, Supervisor
 from logitline.status import ReplicaStatus
+from logitline_protocol.machine import usable_cores, usable_threads
 
 _log = logging.getLogger("logitline")
+
+
+def within_quota(wanted: dict[Spec, ReplicaGroup], threads: int) -> dict[Spec, ReplicaGroup]:
+    """Share a CPU quota out among the workers whose `threads` are not given.
+
+    Each keeps its share of all the cores, or every container on a host would crowd onto the first few.
+    """
+    on_cpu = {spec: group for spec, group in wanted.items() if spec.cpus}
+    given = [len(spec.cpus) for spec, group in on_cpu.items() if group.threads]
+    share = max((threads - sum(given)) // max(len(on_cpu) - len(given), 1), 1)
+
+    def limited(spec: Spec) -> Spec:
+        old, new = (f"--threads={count}" for count in (len(spec.cpus), min(len(spec.cpus), share)))
+        return replace(spec, command=tuple(new if word == old else word for word in spec.command))
+
+    return {
+        spec if group.threads or not spec.cpus else limited(spec): group for spec, group in wanted.items()
+    }
 
 
 class Roster:
@@ -21,8 +42,7 @@ class Roster:
         self._retired: list[Replica] = []
         self._supervisor = supervisor
         self._unresolvable: set[str] = set()
-        has_affinity = hasattr(os, "sched_getaffinity")
-        self._cores = sorted(os.sched_getaffinity(0) if has_affinity else range(os.cpu_count() or 1))
+        self._cores, self._threads = usable_cores(), usable_threads()
 
     def __iter__(self) -> Iterator[Replica]:
         yield from self.planned.values()
@@ -31,6 +51,8 @@ class Roster:
 
     def follow_plan(self) -> None:
         wanted = plan(self._supervisor.config, self._cores, self.resolved)
+        if self._threads < len(self._cores):
+            wanted = within_quota(wanted, self._threads)
         known, self.planned = self.planned | self._relieved, {}
         self._relieved = {spec: replica for spec, replica in known.items() if spec not in wanted}
         for spec, group in wanted.items():

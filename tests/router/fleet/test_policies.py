@@ -7,13 +7,14 @@ from hypothesis import strategies as st
 from logitline.config.loading import parse_config
 from logitline.fleet.liveness import Liveness
 from logitline.fleet.plan import plan, share_cores
+from logitline.fleet.roster import within_quota
 from logitline.fleet.routing import PrefixMemory, prefix_blocks
 from logitline.fleet.sequence import Sequence
 from logitline.fleet.versions import Versions, Weights
 from logitline_protocol.fake import FakeModel
 from logitline_protocol.lines import Status
 from logitline_protocol.slot import SlotState
-from tests.support.fleets import oracle, request
+from tests.support.fleets import config_of, oracle, request
 
 BOOT, V1, V2 = Weights("m", "default"), Weights("a", "v1"), Weights("b", "v2")
 
@@ -141,3 +142,19 @@ def test_a_new_router_that_finds_two_versions_overwrites_neither():
     versions.joined(V1, current_is_served=False)
     versions.joined(V2, current_is_served=True)
     assert [versions.is_outdated(weights) for weights in (V1, V2, BOOT)] == [False, False, True]
+
+
+@pytest.mark.parametrize(
+    ("groups", "threads"),
+    [
+        ([{"count": 2}], [2, 2]),
+        ([{"count": 8}], [1] * 8),
+        ([{"threads": 3}, {}], [3, 2]),
+        ([{"threads": 9}], [9]),
+    ],
+)
+def test_a_cpu_quota_limits_default_threads_and_leaves_the_cores(groups, threads):
+    planned = plan(config_of(*groups), range(16), {})
+    limited = within_quota(planned, 5)
+    assert [spec.cpus for spec in limited] == [spec.cpus for spec in planned]
+    assert all(f"--threads={count}" in spec.command for spec, count in zip(limited, threads, strict=True))

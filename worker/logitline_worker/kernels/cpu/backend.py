@@ -1,14 +1,12 @@
 """The kernel interface on the CPU."""
 
-import os
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from logitline_protocol.machine import mappable_memory, usable_memory
 from logitline_worker.kernels.cpu import attention, matmul, select
 from logitline_worker.kernels.cpu.build import load_kernels
 from logitline_worker.kernels.cpu.cache import CpuCache, page_bytes
@@ -25,7 +23,6 @@ from logitline_worker.kernels.picks import RESULT, TOP, PickResults, PickTable
 _ACTIVATIONS = {None: matmul.IDENTITY, "silu": matmul.SILU, "gelu": matmul.GELU}
 _LOGIT_BYTES = 40 << 20
 _MOST_CACHE_BYTES = 4 << 30
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 class CpuBackend:
@@ -77,10 +74,10 @@ class CpuBackend:
         return torch.from_numpy(allocate((rows, stride), np.float32, huge=True))[:, :width]
 
     def affordable_pages(self, shape: CacheShape) -> int:
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        with suppress(OSError, ValueError):  # outside a container there is no such file, or it reads "max"
-            memory = min(memory, int(_CONTAINER_LIMIT.read_text()))
-        return min(memory // 4, _MOST_CACHE_BYTES) // page_bytes(shape)
+        size = min(usable_memory() // 4, _MOST_CACHE_BYTES)
+        if (mappable := mappable_memory()) is not None:
+            size = min(size, mappable // 3)  # buffers, threads and the weights of an update are yet to come
+        return size // page_bytes(shape)
 
     def cache(self, shape: CacheShape, pages: int) -> CpuCache:
         self.team.reserve_scratch(attention.scratch_floats(shape))

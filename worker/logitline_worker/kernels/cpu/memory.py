@@ -2,10 +2,13 @@
 
 import math
 import mmap
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
+
+from logitline_protocol.engine import LoadError
 
 CACHE_LINE = 64
 _ARENA_BYTES = 64 << 20
@@ -13,9 +16,16 @@ _ARENA_BYTES = 64 << 20
 
 def reserve(size: int, *, huge: bool) -> mmap.mmap:
     """Zeros that take up memory only once they are written. Huge pages suit what is streamed."""
-    block = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
+    try:
+        block = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
+    except (OSError, OverflowError):
+        raise LoadError(
+            f"cannot reserve {size >> 20} MiB more memory: raise its limit (ulimit -d, ulimit -v), "
+            "or lower --kv-tokens and --context"
+        ) from None
     if huge and hasattr(mmap, "MADV_HUGEPAGE"):
-        block.madvise(mmap.MADV_HUGEPAGE)
+        with suppress(OSError):  # a kernel may be built without them
+            block.madvise(mmap.MADV_HUGEPAGE)
     return block
 
 
