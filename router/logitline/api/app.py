@@ -6,10 +6,11 @@ from typing import Any
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
-from aiohttp.typedefs import Handler
+from aiohttp.typedefs import Handler, Middleware
 
 from logitline.api.failures import json_errors
 from logitline.api.openapi import openapi
+from logitline.api.origins import refuse_other_sites, refuse_pages
 from logitline.api.routes import ROUTES, Access, Route
 from logitline.config import Config
 from logitline.core import Service
@@ -18,7 +19,7 @@ from logitline.web import page_routes
 
 
 def create_app(service: Service) -> web.Application:
-    app = web.Application(middlewares=[json_errors])
+    app = web.Application(middlewares=[json_errors, _page_filter(service)])
     for route in ROUTES:
         for method in route.methods:
             app.router.add_route(method, route.path, _guarded(service, route))
@@ -46,6 +47,22 @@ def _is_our_fault(record: logging.LogRecord) -> bool:
     return not (
         record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError)
     )
+
+
+def _page_filter(service: Service) -> Middleware:
+    """By path, so that it covers the methods that a route does not have."""
+    access_of = {route.path: route.access for route in ROUTES}
+
+    @web.middleware
+    async def filter_pages(request: web.Request, handler: Handler) -> web.StreamResponse:
+        access, config = access_of.get(request.path), service.config
+        if access == "admin":
+            refuse_pages(request)
+        elif access == "api" and config.api_key is None:
+            refuse_other_sites(request, config.host)
+        return await handler(request)
+
+    return filter_pages
 
 
 def _guarded(service: Service, route: Route) -> Handler:
