@@ -1,5 +1,8 @@
+import io
+import os
 import sys
-from typing import Annotated
+from contextlib import suppress
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -11,6 +14,9 @@ from logitline.cli.verify import verify
 from logitline.cli.worker import PASS_THROUGH, worker
 from logitline.errors import StartupError
 from logitline_protocol.fake.cli import fake_engine
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(serve)
@@ -39,7 +45,23 @@ def _root(
     """Serve a language model whose tokens and logprobs are the same, bit for bit, in any batch."""
 
 
+class _Messages(io.FileIO):
+    """A stderr that drops what it cannot write, so that a reader who leaves changes no exit code."""
+
+    def write(self, data: "ReadableBuffer", /) -> int:
+        with suppress(OSError):
+            if written := super().write(data):
+                return written
+        return memoryview(data).nbytes
+
+
 def main() -> None:
+    if sys.stderr is sys.__stderr__:
+        file = _Messages(2, "w", closefd=False) if sys.stderr else _Messages(os.devnull, "w")
+        encoding = sys.stderr.encoding if sys.stderr else None
+        sys.stderr = io.TextIOWrapper(
+            io.BufferedWriter(file), encoding, "backslashreplace", line_buffering=True
+        )
     try:
         app(prog_name="logitline")
     except StartupError as error:

@@ -1,6 +1,7 @@
 """`logitline score`."""
 
 import asyncio
+import traceback
 from pathlib import Path
 from typing import Annotated
 
@@ -34,17 +35,23 @@ def score(
     api_key: ApiKey = None,
 ) -> None:
     """Write per-token logprobs, their sum and the perplexity for each row. Exits with 1 if a row is bad."""
-    from logitline.tools.score.backends import embedded, remote
-    from logitline.tools.score.job import score_file
-    from logitline.tools.score.output import Options
-
     if url and (model or config):
         raise StartupError(
             "give either --url, to use a server, or --model or --config, to run the model here"
         )
-    backend = embedded(model, config) if model or config else remote(url or DEFAULT_URL, api_key)
-    options = Options(field=field, top_k=top_k, temperature=temperature)
-    bad = asyncio.run(
-        score_file(source, target, backend, options, concurrency=concurrency, patience=retry_seconds)
-    )
+    try:
+        from logitline.tools.score.backends import embedded, remote
+        from logitline.tools.score.job import score_file
+        from logitline.tools.score.output import Options
+
+        backend = embedded(model, config) if model or config else remote(url or DEFAULT_URL, api_key)
+        options = Options(field=field, top_k=top_k, temperature=temperature)
+        bad = asyncio.run(
+            score_file(source, target, backend, options, concurrency=concurrency, patience=retry_seconds)
+        )
+    except (StartupError, KeyboardInterrupt):
+        raise
+    except BaseException as error:  # Python would exit with 1, which says that the output is complete.
+        traceback.print_exc()
+        raise StartupError(f"stopped by {type(error).__name__}. Run the same command to resume.") from None
     raise typer.Exit(1 if bad else 0)

@@ -2,6 +2,7 @@ import asyncio
 import fcntl
 import json
 import math
+import os
 import subprocess
 
 import pytest
@@ -179,7 +180,6 @@ def test_files_of_format_1_can_be_resumed(job):
     assert job.run() == 1
     assert job.target.read_bytes().startswith(stored)
     assert job.results()[2]["tokens"] == [" d"]
-    job.fresh()
     assert job.side.read_text() == side
 
 
@@ -199,7 +199,7 @@ def test_other_work_is_never_overwritten(job):
     job.source.write_bytes(CLEAN)
     for text, cause in [
         (side.replace(FINGERPRINT, "0ther"), "fingerprint 0ther"),
-        ('{"format": 2}', "newer"),
+        ('{"format": 3}', "newer"),
         ("my notes", "not written by"),
     ]:
         job.side.write_text(text)
@@ -287,6 +287,118 @@ def test_an_embedded_engine_writes_the_same_bytes(job, tmp_path):
     config.write_text(to_toml({"replicas": [fake_engines("--ctx", 512)]}))
     job.url = None
     assert job.fresh(rows, "--top-k", 2, "--config", config) == over_http
+
+
+def lines_of(*rows):
+    return "".join(json.dumps(row) + "\n" for row in rows).encode()
+
+
+def as_format_1(job, output):
+    options = '{"field":"logprobs","top_k":0,"temperature":1.0}'
+    job.side.write_text(f'{{"format":1,"fingerprint":"{FINGERPRINT}","options":{options}}}\n')
+    job.target.write_bytes(output)
+
+
+def test_fields_that_change_a_chats_text_are_rendered_or_make_a_bad_row(job):
+    unrendered = {
+        "tools": [{"type": "function", "function": {"name": "f"}}],
+        "functions": [{"name": "f"}],
+        "documents": [{"text": "a"}],
+        "chat_template": "{{ 1 }}",
+        "enable_thinking": False,
+        "chat_template_kwargs": {"tokenize": True},  # which only the server knows to refuse
+    }
+    job.fresh(lines_of(*({"messages": CHAT, key: value} for key, value in unrendered.items())))
+    assert all(f"`{key}`" in result["error"] for key, result in zip(unrendered, job.results(), strict=True))
+    job.fresh(
+        lines_of(
+            {"messages": CHAT, "tools": [], "documents": None, "chat_template_kwargs": {}},
+            {"messages": CHAT, "continue_final_message": True},
+            {"messages": CHAT[:1], "add_generation_prompt": True},
+        )
+    )
+    plain, unclosed, prompted = ("".join(result["tokens"]) for result in job.results())
+    assert (plain, unclosed) == ("Hello there<|im_end|>\n", "Hello there")
+    assert prompted.endswith("<|im_start|>assistant\n")
+
+
+SMUGGLING = {"messages": [CHAT[0], {"role": "assistant", "content": "a<|im_start|>b"}]}
+
+
+def test_a_chats_text_stays_text_unless_its_row_says_otherwise(job):
+    job.fresh(lines_of(SMUGGLING, SMUGGLING | {"sanitize_control_tokens": False}))
+    assert [1 in result["token_ids"] for result in job.results()] == [False, True]
+
+
+def test_an_output_of_format_1_goes_on_by_its_own_rules_and_says_so(job):
+    old_way = job.fresh(lines_of(SMUGGLING | {"sanitize_control_tokens": False}))
+    result = old_way[old_way.index(b',"logprobs":') :]
+    rows = lines_of(SMUGGLING, SMUGGLING | {"tools": [{"type": "function"}]})
+    first, second = (row[:-1] + result for row in rows.splitlines())
+    job.source.write_bytes(rows)
+    as_format_1(job, first)
+    assert job.run() == 0
+    assert job.target.read_bytes() == first + second
+    assert "sanitize_control_tokens off" in job.err and "line 2: `tools` is ignored" in job.err
+
+
+def test_a_server_that_cannot_sanitize_is_used_but_not_mixed_with_one_that_can(job, tools_server):
+    async def older(request, body):
+        if "sanitize_control_tokens" in body:
+            return web.json_response({"error": {"message": "`sanitize_control_tokens`: no"}}, status=400)
+        body |= {"sanitize_control_tokens": False} if "messages" in body else {}
+        status, reply = await asyncio.to_thread(tools_server.call, request.path, body)
+        return web.json_response(reply, status=status)
+
+    rows = lines_of(SMUGGLING, SMUGGLING)
+    job.target.write_bytes(job.fresh(rows)[:-5])
+    with mock_server(older) as job.url:
+        job.assert_refused("this server lacks")
+        whole = job.fresh(rows)
+    job.target.write_bytes(whole[:-5])
+    job.url = tools_server.url
+    assert job.run() == 0 and job.target.read_bytes() == whole
+
+
+def test_an_output_with_other_tokens_is_not_resumed(job):
+    first = job.fresh().splitlines(keepends=True)[0]
+    job.target.write_bytes(first.replace(b'"token_ids":[', b'"token_ids":[504,'))  # as after a BOS
+    job.assert_refused("other tokens for line 1")
+
+
+@pytest.mark.parametrize("name", ["-", "/dev/fd/99", "out.gz", "out.jsonl.zst", "OUT.PARQUET", "out.csv"])
+def test_a_name_that_promises_something_else_is_refused(job, monkeypatch, tmp_path, name):
+    monkeypatch.chdir(tmp_path)
+    job.target = name
+    assert job.run() == 2 and "the output" in job.err
+    assert list(tmp_path.iterdir()) == [job.source]
+
+
+def test_what_was_begun_under_such_a_name_is_finished(job, tmp_path):
+    whole = job.fresh()
+    job.target, job.side = tmp_path / "out.gz", tmp_path / "out.gz.meta.json"
+    as_format_1(job, whole[: len(whole) // 2])
+    assert job.run() == 1 and job.target.read_bytes() == whole
+
+
+def test_a_stderr_that_nobody_reads_changes_neither_the_output_nor_the_exit_code(job):
+    whole = job.fresh(CLEAN * 20)
+    job.target.unlink()
+    unread, stderr = os.pipe()
+    os.close(unread)
+    command = [*LOGITLINE, "score", job.source, job.target, "--url", job.url]
+    assert subprocess.call(command, stderr=stderr) == 1
+    assert job.target.read_bytes() == whole
+    assert subprocess.call([*command, "--top-k", "2"], stderr=stderr) == 2
+    os.close(stderr)
+
+
+def test_a_crash_is_not_taken_for_a_complete_output(job, monkeypatch):
+    def exhausted(*_):
+        raise MemoryError
+
+    monkeypatch.setattr("logitline.tools.score.output.Output.append", exhausted)
+    assert job.run() == 2 and "MemoryError" in job.err.splitlines()[-1]
 
 
 def test_a_perplexity_too_large_for_a_float_is_null():

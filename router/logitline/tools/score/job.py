@@ -26,6 +26,8 @@ async def score_file(
     patience: float,
 ) -> int:
     """Returns the number of bad rows. The files are checked before a model is loaded."""
+    if str(source) == "-":
+        raise StartupError("to read standard input, give /dev/stdin in the place of -")
     try:
         with source.open(encoding="utf-8", errors="surrogateescape") as file:
             rows = read_rows(_text_lines(file), options.field)
@@ -34,8 +36,7 @@ async def score_file(
                 output.skip_finished(rows, tally.count)
                 async with backend as opened:
                     scorer = Scorer(opened, options, patience, tally.say)
-                    await scorer.start()
-                    output.begin(scorer.fingerprint)
+                    output.begin(await scorer.start(output))
                     with tally:
                         await _score_in_order(rows, scorer, output, tally, concurrency)
     except OSError as error:

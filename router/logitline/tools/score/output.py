@@ -3,8 +3,9 @@
 import fcntl
 import json
 import os
+import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -12,11 +13,17 @@ import msgspec
 from msgspec import Struct
 
 from logitline.errors import StartupError
-from logitline.tools.score.rows import Row
+from logitline.tools.score.rows import BadRow, Row, Task
 
-FORMAT = 1
+FORMAT = 2  # in 1, a row's fields did not say how it is tokenized
 
 _WAY_OUT = "delete it or choose another output file"
+_STREAM = re.compile(r"-|/dev/std(out|err)|/(dev|proc/\w+)/fd/\d+")
+_OTHER_FORMAT = re.compile(
+    r"\.(gz|gzip|tgz|bz2|xz|lzma|lz4|zst|zstd|br|zip|7z|tar"
+    r"|parquet|pq|arrow|feather|orc|avro|csv|tsv|xlsx?|np[yz]|pt|pkl|pickle|h5|hdf5|safetensors|sqlite3?|db)",
+    re.IGNORECASE,
+)
 
 
 class Options(Struct, frozen=True, kw_only=True):
@@ -31,6 +38,7 @@ class Provenance(Struct, frozen=True, kw_only=True):
     format: int
     fingerprint: str
     options: Options
+    sanitize_control_tokens: bool = False  # for chats that do not say
 
 
 class _Versioned(Struct):
@@ -42,10 +50,12 @@ class Output:
 
     def __init__(self, path: Path, file: BinaryIO, options: Options) -> None:
         self._path = path
-        self._side = path.with_name(path.name + ".meta.json")
+        self._side = _side_of(path)
         self._file = file
         self._options = options
         self._kept = 0
+        # For each form of row, the last one that was scored, with its result.
+        self.samples: dict[type[Task], tuple[Row, dict[str, Any]]] = {}
         earlier = self._read_side()
         self._earlier = earlier if os.fstat(file.fileno()).st_size else None
         if self._earlier is None and file.read(1):
@@ -68,19 +78,38 @@ class Output:
                 raise StartupError(f"{self._path} does not match line {row.number} of the input: {_WAY_OUT}")
             report(row, result.get("error"))
             self._kept += len(line)
+            if "token_ids" in result:
+                with suppress(BadRow):
+                    self.samples[row.form()] = row, result
 
-    def begin(self, fingerprint: str) -> None:
+    def provenance(self, fingerprint: str, can_sanitize: bool) -> Provenance:
+        """An output goes on by the rules that it was begun with."""
+        earlier = self._earlier
+        if earlier is None:
+            return Provenance(
+                format=FORMAT,
+                fingerprint=fingerprint,
+                options=self._options,
+                sanitize_control_tokens=can_sanitize,
+            )
+        if earlier.fingerprint != fingerprint:
+            raise self.refusal(
+                f"was scored under the fingerprint {earlier.fingerprint}, "
+                f"and this model has {fingerprint}: resume with the same model"
+            )
+        if earlier.sanitize_control_tokens and not can_sanitize:
+            raise self.refusal("was scored with sanitize_control_tokens, which this server lacks: upgrade it")
+        return earlier
+
+    def refusal(self, text: str) -> StartupError:
+        return StartupError(f"{self._path} {text}, or {_WAY_OUT}")
+
+    def begin(self, provenance: Provenance) -> None:
         if self._earlier is None:
-            provenance = Provenance(format=FORMAT, fingerprint=fingerprint, options=self._options)
             with self._side.open("wb") as side:
                 side.write(msgspec.json.encode(provenance) + b"\n")
                 side.flush()
                 os.fsync(side.fileno())
-        elif self._earlier.fingerprint != fingerprint:
-            raise StartupError(
-                f"{self._path} was scored under the fingerprint {self._earlier.fingerprint}, "
-                f"and this model has {fingerprint}: resume with the same model, or {_WAY_OUT}"
-            )
         self._file.truncate(self._kept)
 
     def append(self, line: bytes) -> None:
@@ -99,6 +128,10 @@ class Output:
             raise StartupError(f"{self._side} was not written by `logitline score`: {_WAY_OUT}") from None
 
 
+def _side_of(path: Path) -> Path:
+    return path.with_name(path.name + ".meta.json")
+
+
 def _result_in(line: bytes, row: Row) -> dict[str, Any] | None:
     """The result in a line of output, or None if that line was not written for this row."""
     if not line.startswith(row.opening):
@@ -114,6 +147,12 @@ def _result_in(line: bytes, row: Row) -> dict[str, Any] | None:
 def open_output(path: Path, options: Options) -> Iterator[Output]:
     if path.exists() and not path.is_file():
         raise StartupError(f"{path} must be a regular file, so that the run can be resumed")
+    # What was once begun under such a name can still be finished.
+    if not (path.exists() and _side_of(path).exists()):
+        if _STREAM.fullmatch(str(path)):
+            raise StartupError(f"the output cannot be {path}: name a file, so that the run can be resumed")
+        if _OTHER_FORMAT.fullmatch(path.suffix):
+            raise StartupError(f"the output is plain JSON Lines, and not {path.suffix}: name it *.jsonl")
     with path.open("a+b") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -15,20 +15,39 @@ class BadRow(Exception):
     """This row cannot be scored, now or on another try."""
 
 
+# The optional fields are those of /tokenize.
+
+
 class Text(Struct):
     text: str
+    add_special_tokens: bool | None = None
 
 
 class Continuation(Struct):
     prompt: str
     continuation: str
+    add_special_tokens: bool | None = None
 
 
 class Chat(Struct):
     messages: list[dict[str, Any]]
+    chat_template_kwargs: dict[str, Any] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    sanitize_control_tokens: bool | None = None
+    tools: Any = None
 
 
 Task = Text | Continuation | Chat
+
+_REQUIRED: dict[type[Task], tuple[str, ...]] = {
+    Text: ("text",),
+    Continuation: ("prompt", "continuation"),
+    Chat: ("messages",),
+}
+# Other programs give these to the chat template, so a row that has one means another text.
+_TEMPLATE_VARIABLES = ("documents", "enable_thinking", "reasoning_effort")
+_NOT_RENDERED = ("chat_template", "functions")
 
 
 class Scored(Struct, omit_defaults=True):
@@ -73,22 +92,40 @@ class Row:
         else:
             self.opening = b"%b%b%b:{" % (data[:-1], b"," if self._document else b"", key)
 
-    def task(self) -> Task:
-        if self._unusable:
-            raise BadRow(self._unusable)
-        given = {key for key, value in self._document.items() if value is not None}
-        forms: list[type[Task]] = [Text, Continuation, Chat]
-        fitting = [form for form in forms if given.issuperset(form.__struct_fields__)]
-        if len(fitting) != 1:
-            raise BadRow(f"{_FORMS}, and only one of them" if fitting else _FORMS)
+    def task(self, with_options: bool = True) -> Task:
+        form = self.form()
+        options = self.options() if with_options else []
+        for key in options:
+            if key in _TEMPLATE_VARIABLES:
+                raise BadRow(f"`{key}` reaches the chat template only from inside `chat_template_kwargs`")
+            if key in _NOT_RENDERED:
+                raise BadRow(f"`{key}` cannot be rendered: rename the field, or give the row as `text`")
         try:
-            task: Task = msgspec.convert(self._document, fitting[0])
+            task: Task = msgspec.convert(
+                {key: self._document[key] for key in (*_REQUIRED[form], *options)}, form
+            )
             msgspec.json.encode(task)
         except msgspec.ValidationError as error:
             raise BadRow(str(error)) from None
         except UnicodeEncodeError:
             raise BadRow("the text has half of a surrogate pair") from None
         return task
+
+    def options(self) -> list[str]:
+        """The fields that the row has to say how it is tokenized. Tables fill gaps with empty values."""
+        form = self.form()
+        keys = [key for key in form.__struct_fields__ if key not in _REQUIRED[form]]
+        keys += (*_TEMPLATE_VARIABLES, *_NOT_RENDERED) if form is Chat else ()
+        return [key for key in keys if self._document.get(key) not in (None, "", [], {})]
+
+    def form(self) -> type[Task]:
+        if self._unusable:
+            raise BadRow(self._unusable)
+        given = {key for key, value in self._document.items() if value is not None}
+        fitting = [form for form, keys in _REQUIRED.items() if given.issuperset(keys)]
+        if len(fitting) != 1:
+            raise BadRow(f"{_FORMS}, and only one of them" if fitting else _FORMS)
+        return fitting[0]
 
     def output(self, result: Scored | Failed) -> bytes:
         return self.opening + msgspec.json.encode(result)[1:] + b"}\n"

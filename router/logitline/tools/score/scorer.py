@@ -3,13 +3,18 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, TypeVar
 
 from logitline.errors import REPLICA_FAILURE, RequestError, StartupError
 from logitline.tools.client import UNREACHABLE, describe
 from logitline.tools.score.backends import Backend, Meta
-from logitline.tools.score.output import Options
-from logitline.tools.score.rows import BadRow, Chat, Continuation, Failed, Row, Scored, Task, Text, perplexity
+from logitline.tools.score.output import Options, Output, Provenance
+from logitline.tools.score.rows import BadRow, Failed, Row, Scored, perplexity
+from logitline.tools.score.tokens import can_sanitize, tokenize
+
+Result = TypeVar("Result")
 
 _ROW_AT_FAULT = (400, 413)
 _PASSING = (429, 502, 503, 504)
@@ -27,17 +32,33 @@ class Scorer:
         self._patience = patience
         self._say = say
         self._waiting = False
+        self._with_options = True
+        self._sanitize: bool | None = None
 
-    async def start(self) -> None:
+    async def start(self, output: Output) -> Provenance:
         """Learn the fingerprint. Options that the model cannot serve fail here, and not on every row."""
         self.fingerprint = await self._probe()
+        is_able = await self._insist(lambda: can_sanitize(self._backend))
+        provenance = output.provenance(self.fingerprint, is_able)
+        self._with_options = provenance.format > 1
+        self._sanitize = provenance.sanitize_control_tokens if is_able else None
+        # The fingerprint covers neither the tokenizer nor the template.
+        for row, result in output.samples.values():
+            if not await self._insist(partial(self._has_the_same_tokens, row, result)):
+                raise output.refusal(
+                    f"has other tokens for line {row.number} than the model's tokenizer now gives: "
+                    "resume with what it was begun with"
+                )
+        if is_able and not self._sanitize:
+            self._say("the output was begun with sanitize_control_tokens off, and goes on that way")
+        return provenance
 
     async def score(self, row: Row) -> Scored | Failed | None:
         """None if replicas died under it, which may be another row's doing: see `score_alone`."""
         deadline = None
         while True:
             try:
-                return await self._score(row.task())
+                return await self._score(row)
             except BadRow as error:
                 return Failed(str(error))
             except RequestError as error:
@@ -60,10 +81,24 @@ class Scorer:
 
     async def _probe(self) -> str:
         """Score two tokens, and give the fingerprint."""
+        return (await self._insist(lambda: self._generate([0, 0], 1))).system_fingerprint
+
+    async def _has_the_same_tokens(self, row: Row, result: dict[str, Any]) -> bool:
+        try:
+            ids, start = await self._tokenize(row)
+        except BadRow:
+            return False
+        except RequestError as error:
+            if error.status in _ROW_AT_FAULT:
+                return False
+            raise
+        return (start, ids[start:]) == (result.get("start"), result["token_ids"])
+
+    async def _insist(self, call: Callable[[], Awaitable[Result]]) -> Result:
         deadline = time.monotonic() + self._patience
         while True:
             try:
-                return (await self._generate([0, 0], 1)).system_fingerprint
+                return await call()
             except RequestError as error:
                 if error.code == UNREACHABLE or not await self._wait(error, deadline):
                     raise StartupError(f"cannot score: {describe(error)}") from None
@@ -80,8 +115,8 @@ class Scorer:
         await asyncio.sleep(min(max(self._patience - left, 0.1), 5.0, left))
         return True
 
-    async def _score(self, task: Task) -> Scored:
-        ids, start = await self._tokenize(task)
+    async def _score(self, row: Row) -> Scored:
+        ids, start = await self._tokenize(row)
         meta = await self._generate(ids, start)
         if meta.system_fingerprint != self.fingerprint:
             raise StartupError(
@@ -98,33 +133,12 @@ class Scorer:
             tops = [top or [] for top in meta.input_top_logprobs[1:]]
             scored.top_ids = [[token for _, token, _ in top] for top in tops]
             scored.top_logprobs = [[logprob for logprob, _, _ in top] for top in tops]
+        if not self._with_options and (ignored := row.options()):
+            self._say(f"line {row.number}: `{ignored[0]}` is ignored, as it was when the output was begun")
         return scored
 
-    async def _tokenize(self, task: Task) -> tuple[list[int], int]:
-        """The ids of the whole row, and the position of the first one to score."""
-        tokenize = self._backend.tokenize
-        given: list[int] | None = None
-        match task:
-            case Text(text):
-                ids = await tokenize(prompt=text)
-            case Continuation(prompt, continuation):
-                ids, given = await tokenize(prompt=prompt + continuation), await tokenize(prompt=prompt)
-            case Chat(messages):
-                ids = await tokenize(messages=messages, add_generation_prompt=False)
-                if len(messages) > 1 and messages[-1].get("role") == "assistant":
-                    given = await tokenize(messages=messages[:-1], add_generation_prompt=True)
-        if given is None:
-            if len(ids) < 2:
-                raise BadRow("the text has fewer than two tokens, and a first token has no logprob")
-            return ids, 1
-        # A token that spans the joint belongs to the continuation.
-        unequal = (at for at, (a, b) in enumerate(zip(ids, given, strict=False)) if a != b)
-        start = next(unequal, len(given))
-        if start >= len(ids):
-            raise BadRow("the continuation has no tokens")
-        if start == 0:
-            raise BadRow("the prompt has no token of its own, and a first token has no logprob")
-        return ids, start
+    async def _tokenize(self, row: Row) -> tuple[list[int], int]:
+        return await tokenize(self._backend, row.task(self._with_options), self._sanitize)
 
     async def _generate(self, ids: list[int], start: int) -> Meta:
         temperature = self._options.temperature
