@@ -1,14 +1,16 @@
 """What replicas can do: narrowed by the config, and summed up over the fleet."""
 
 from collections.abc import Collection, Iterable
+from operator import is_
 from typing import NamedTuple, get_args
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from logitline.config import ReplicaGroup
 from logitline.errors import RequestError
 from logitline_protocol.capabilities import Unmet, unmet
 from logitline_protocol.lines import Begin, Feature, LogprobSupport, Ready
+from logitline_protocol.shared import outside
 
 _LOGPROB_ORDER: tuple[LogprobSupport, ...] = ("none", "first", "all")
 _UNBOUNDED = 2**31
@@ -53,6 +55,21 @@ def widest(declarations: Collection[Ready]) -> Ready:
     )
 
 
+def first_unmet(ready: Ready, begins: Iterable[Begin]) -> Unmet | None:
+    """Most sequences of a request differ only in their draw and their prompt, which is quicker to check."""
+    passed: tuple[object, ...] = ()
+    max_new = longest = -1
+    for begin in begins:
+        keys = astuple(replace(begin.params, seed=0, choice=0))
+        if begin.max_new != max_new or not all(map(is_, keys, passed)):  # comparing would read shared values
+            passed, max_new, longest = keys, begin.max_new, -1
+        if len(begin.ids) > longest or outside(begin.ids, ready.vocab):
+            if problem := unmet(ready, begin):
+                return problem
+            longest = len(begin.ids)
+    return None
+
+
 class Needs:
     """Which replicas can serve a request. Equal declarations are judged once."""
 
@@ -67,7 +84,7 @@ class Needs:
 
     def unmet(self, ready: Ready) -> Unmet | None:
         if ready not in self._verdicts:
-            self._verdicts[ready] = next(filter(None, (unmet(ready, begin) for begin in self._begins)), None)
+            self._verdicts[ready] = first_unmet(ready, self._begins)
         return self._verdicts[ready]
 
     def allow(self, ready: Ready, others: Iterable[Ready]) -> bool:

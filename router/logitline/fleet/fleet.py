@@ -22,7 +22,7 @@ _log = logging.getLogger("logitline")
 
 _TICK_SECONDS = 0.25
 _STARTUP_POLL_SECONDS = 0.02
-_FIXED_KEYS = ("model", "served_model_name", "host", "port")
+_FIXED_KEYS = ("model", "revision", "tokenizer", "served_model_name", "host", "port")
 
 
 class Fleet:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import partial
 
 from logitline_protocol.lines import Begin, Command
@@ -24,11 +24,11 @@ class Outbox:
     def send(self, command: Command) -> None:
         self._put(lambda: [command])
 
-    def lend(self, begin: Begin, holder: Hashable) -> None:
+    def lend(self, begin: Begin, holder: object) -> None:
         """Send a BGEN to an engine that declares `share`."""
         self._put(partial(self._lender.begin, begin, holder))
 
-    def release(self, holder: Hashable) -> None:
+    def release(self, holder: object) -> None:
         self._put(partial(self._lender.release, holder))
 
     def clear(self) -> None:

@@ -153,3 +153,11 @@ def test_replies_name_the_weights_that_made_them(tmp_path):
         assert after["system_fingerprint"] != before["system_fingerprint"]
         unnamed = api.ok("/update_weights_from_disk", {"model_path": str(tmp_path)})["weight_version"]
         assert api.ok("/generate", {"text": "a"})["meta_info"]["weight_version"] == unnamed != "7"
+
+
+def test_a_flush_that_a_replica_fails_is_no_success():
+    with running_api(fake_engines("--fault", "fail")) as api:
+        response = api.send("/flush_cache")
+    reply = json.loads(response.text)
+    assert (response.status, reply["success"], reply["error"]["code"]) == (502, False, "flush_failed")
+    assert "command-0 was not flushed: it was told to fail" in reply["message"]

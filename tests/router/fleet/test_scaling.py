@@ -67,8 +67,9 @@ async def test_narrowing_applies_without_a_restart_and_the_model_cannot_change()
         await fleet.reconfigure(config_of(paced(1) | {"logprobs": "first"}))
         [after] = serving(fleet)
         assert (after.pid, after.logprobs, fleet.declared.logprobs) == (before.pid, "first", "first")
-        with pytest.raises(StartupError, match="`model` can change only with a restart"):
-            await fleet.reconfigure(replace(config_of(paced(2)), model="other"))
+        for key in "model", "revision", "tokenizer":
+            with pytest.raises(StartupError, match=f"`{key}` can change only with a restart"):
+                await fleet.reconfigure(replace(config_of(paced(2)), **{key: "other"}))
         assert len(fleet.status().replicas) == 1
 
 
