@@ -10,9 +10,12 @@ from bisect import bisect_left
 
 from tokenizers import Tokenizer
 
+from logitline.errors import RequestError
+
 _WINDOW = 16_384
-# Characters before the end of what is known: where a window starts, and the stretch on which it must agree.
-_RESTART, _AGREED_FROM, _AGREED_TO = 1024, 768, 256
+_MOST_WINDOWS = 4  # that are taken as one, where none can start
+# Characters before the end of what is known: where the next window starts, and where its tokens take over.
+_RESTART, _SEAM = 1024, 768
 _SHIFTS = 32  # a run of digits or of one letter is cut into tokens by counting from its start
 # How a run of whitespace begins to be split can depend on how it ends.
 _REST_OF_WHITESPACE = re.compile(r"\s{0,65536}")
@@ -36,53 +39,58 @@ class Windows:
     def encode(self, text: str, most: int | None = None) -> list[int]:
         """Without special tokens around it. Past `most` tokens, it may raise TooManyTokens."""
         if len(text) <= self._whole_up_to:
-            return self._whole(text)
-        known = len(text[: _shared_length(text, self._text)].rstrip())
-        if self._text:
-            self._ids = self._ids.copy()  # the caller has the old list
-        self._text = ""
+            # Only the batch calls let go of the interpreter lock.
+            whole: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+            return whole
+        before, self._text, self._ids = self._text, "", self._ids.copy()  # the caller has the old list
+        known = len(text[: _shared_length(text, before)].rstrip())
+        near_its_end = 2 * _RESTART < known > len(before) - _WINDOW
+        start, seam = (near_its_end and self._restart(before, known, len(before))) or (0, 0)
+        end, joined = seam, 1
         while True:
-            start = self._restart(text, known) if known > _RESTART + _SHIFTS else 0
-            if start is None:
-                return self._whole(text)
-            spaces = _REST_OF_WHITESPACE.match(text, known + _WINDOW)
-            assert spaces
-            end = min(max(spaces.end(), known + _WINDOW) + _RESTART, len(text))
-            ids, starts = self._window(text, start, end)
-            seam = known - _AGREED_FROM if start else 0
-            kept, first = bisect_left(self._starts, seam), bisect_left(starts, seam)
-            self._ids[kept:] = map(self._integers.setdefault, ids[first:], ids[first:])
-            self._starts[kept:] = starts[first:]
+            end = _window_end(text, end)
+            ids, starts = self._window(text[start:end], start, seam)
+            kept = bisect_left(self._starts, seam)
+            self._ids[kept:], self._starts[kept:] = map(self._integers.setdefault, ids, ids), starts
             if end == len(text):
                 self._text = text
                 return self._ids
             if most is not None and len(self._ids) > most + 4 * _RESTART:
                 raise TooManyTokens
-            known = end
+            if restart := self._restart(text, end, end):
+                (start, seam), joined = restart, 1
+            elif (joined := joined + 1) > _MOST_WINDOWS:
+                raise RequestError(
+                    f"The text cannot be tokenized in parts, from character {seam} on: "
+                    "it has long runs of characters that the tokenizer lacks.",
+                    param="prompt",
+                )
 
-    def _restart(self, text: str, known: int) -> int | None:
-        expected = _agreed_part(self._ids, self._starts, known)
-        if not expected[0]:
+    def _restart(self, text: str, known: int, end: int) -> tuple[int, int] | None:
+        """The start and the seam of a window that gives the present tokens, which are those of text[:end]."""
+        seam = known - _SEAM
+        kept = bisect_left(self._starts, seam)
+        if kept == bisect_left(self._starts, known - _SEAM // 3):
             return None
+        expected = self._ids[kept:], self._starts[kept:]
         boundary = self._starts[bisect_left(self._starts, known - _RESTART)]
         for start in range(boundary, boundary - _SHIFTS, -1):
-            if _agreed_part(*self._window(text, start, known), known) == expected:
-                return start
+            if self._window(text[start:end], start, seam) == expected:
+                return start, seam
         return None
 
-    def _window(self, text: str, start: int, end: int) -> tuple[list[int], "array[int]"]:
-        encoding = self._backend.encode_batch([text[start:end]], add_special_tokens=False)[0]
-        return encoding.ids, array("I", (start + offset for offset, _ in encoding.offsets))
-
-    def _whole(self, text: str) -> list[int]:
-        # Only the batch calls let go of the interpreter lock.
-        ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
-        return ids
+    def _window(self, part: str, start: int, seam: int) -> tuple[list[int], "array[int]"]:
+        """The tokens from the seam on, and where in the whole text each starts."""
+        encoding = self._backend.encode_batch([part], add_special_tokens=False)[0]
+        starts = array("I", (start + offset for offset, _ in encoding.offsets))
+        first = bisect_left(starts, seam)
+        return encoding.ids[first:], starts[first:]
 
 
-def _agreed_part(ids: list[int], starts: "array[int]", known: int) -> tuple[list[int], "array[int]"]:
-    part = slice(bisect_left(starts, known - _AGREED_FROM), bisect_left(starts, known - _AGREED_TO))
-    return ids[part], starts[part]
+def _window_end(text: str, previous: int) -> int:
+    spaces = _REST_OF_WHITESPACE.match(text, previous + _WINDOW)
+    assert spaces
+    return min(spaces.end() + _RESTART, len(text))
 
 
 def _shared_length(one: str, other: str) -> int:

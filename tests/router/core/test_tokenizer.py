@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import pytest
+from tokenizers import processors
 
 from logitline.config import DEFAULT_MODEL
 from logitline.core.tokenizer import load_tokenizer
@@ -81,3 +82,17 @@ def test_a_broken_folder_is_one_line(folder, damage):
 def test_a_missing_folder_is_one_line(tmp_path):
     with pytest.raises(StartupError, match=r"no such folder\Z"):
         load_tokenizer(str(tmp_path / "missing"))
+
+
+@pytest.mark.parametrize("processor", [None, processors.ByteLevel(), "its own"])
+def test_add_bos_token_gives_one_bos(folder, processor):
+    backend = sentencepiece_tokenizer()
+    if processor != "its own":
+        backend.post_processor = processor
+    backend.save(str(folder / "tokenizer.json"))
+    settings = {"add_bos_token": True, "bos_token": {"__type": "AddedToken", "content": "<s>"}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    tokenizer = load_tokenizer(str(folder))
+    assert tokenizer.encode("ab a", True) == ids_of("<s>", "▁ab", "▁a")
+    assert tokenizer.encode("ab a", False) == ids_of("▁ab", "▁a")
+    assert tokenizer.offsets("ab a", True) == [0, 0, 2]
