@@ -1,18 +1,16 @@
 """A real server and worker, on a hub whose `main` moves."""
 
-import json
 import os
 import signal
 
 from tests.support.hub import running_hub
 from tests.support.server import serve, wait_for
-from tests.support.tiny_model import VOCABULARY, write_tiny_model
+from tests.support.tiny_model import write_tiny_model
 
 
 def test_the_router_and_all_its_workers_stay_on_one_commit(tmp_path, monkeypatch):
     old, new = (write_tiny_model(tmp_path / str(seed), seed=seed) for seed in (0, 1))
     words = write_tiny_model(tmp_path / "words")
-    (words / "added_tokens.json").write_text(json.dumps({"<late>": VOCABULARY}))
     for folder in old, new:
         (folder / "tokenizer.json").unlink()
     with running_hub(tmp_path / "cache", monkeypatch) as hub:
@@ -23,7 +21,8 @@ def test_the_router_and_all_its_workers_stay_on_one_commit(tmp_path, monkeypatch
         with serve(config, "--revision", "stable", "--tokenizer", "team/words") as server:
 
             def reply():
-                body = {"prompt": "the", "max_tokens": 4, "seed": 1, "logprobs": 0, "regex": "[a-z]{20}"}
+                body = {"prompt": "the", "max_tokens": 4, "seed": 1, "logprobs": 0}
+                body["structured_outputs"] = {"regex": "[a-z]{20}"}
                 status, reply = server.call("/v1/completions", body)
                 assert status == 200, reply
                 return reply["system_fingerprint"], reply["choices"]

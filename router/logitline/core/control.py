@@ -93,7 +93,8 @@ class Aliased:
             for token in control
             if original.model.id_to_token(token) == added[token].content != unknown
         }
-        self._originals |= {self.backend.token_to_id(new.content): [token] for token, new in renamed.items()}
+        new_ids = {new.content: token for token, new in self.backend.get_added_tokens_decoder().items()}
+        self._originals |= {new_ids[new.content]: [token] for token, new in renamed.items()}
 
     def original_ids(self, ids: list[int]) -> list[int]:
         return [original for token in ids for original in self._originals.get(token, (token,))]

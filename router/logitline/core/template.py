@@ -1,6 +1,7 @@
 """A checkpoint's chat template, which turns messages into text."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 from msgspec import Struct
@@ -37,7 +38,7 @@ class Template:
 
         # Only its rendering is used, so it needs no vocabulary.
         renderer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.BPE()), chat_template=source)  # type: ignore[no-untyped-call]
-        self._apply = renderer.apply_chat_template
+        self._apply: Callable[..., object] = renderer.apply_chat_template
         self._named_tokens, self._control = named_tokens, control
         self._knows_developer = "developer" in source
         # Through these a request could replace the template with code of its own, or change what comes back.

@@ -29,8 +29,9 @@ class Tokenizer:
         self._backend = tokenizers.Tokenizer.from_buffer(saved.json)
         self._before, self._after = _added_around(self._backend)
         self._missing_bos: list[int] = []
-        if saved.settings.get("add_bos_token") is True and not self._before and saved.named.get("bos_token"):
-            self._before = self._missing_bos = [self._backend.token_to_id(saved.named["bos_token"])]
+        bos = self._backend.token_to_id(saved.named.get("bos_token", ""))
+        if saved.settings.get("add_bos_token") is True and not self._before and bos is not None:
+            self._before = self._missing_bos = [bos]
         self._backend.encode_special_tokens = saved.settings.get("split_special_tokens") is True
         self.vocabulary = Vocabulary(self._backend)
         source = read_template(files, saved.settings)

@@ -33,7 +33,7 @@ class Windows:
         self._whole_up_to = 2 * _RESTART if remember else _WINDOW
         self._text = ""
         self._ids: list[int] = []
-        self._starts = array("I")
+        self._starts = array("I")  # of the last ids only
         self._integers: dict[int, int] = {}  # so that equal ids are one object
 
     def encode(self, text: str, most: int | None = None) -> list[int]:
@@ -50,8 +50,7 @@ class Windows:
         while True:
             end = _window_end(text, end)
             ids, starts = self._window(text[start:end], start, seam)
-            kept = bisect_left(self._starts, seam)
-            self._ids[kept:], self._starts[kept:] = map(self._integers.setdefault, ids, ids), starts
+            self._replace_from(seam, ids, starts)
             if end == len(text):
                 self._text = text
                 return self._ids
@@ -66,13 +65,19 @@ class Windows:
                     param="prompt",
                 )
 
+    def _replace_from(self, seam: int, ids: list[int], starts: "array[int]") -> None:
+        kept = bisect_left(self._starts, seam)
+        first = len(self._ids) - len(self._starts) + kept if seam else 0
+        self._ids[first:] = map(self._integers.setdefault, ids, ids)
+        self._starts = self._starts[bisect_left(self._starts, seam - 2 * _WINDOW) : kept] + starts
+
     def _restart(self, text: str, known: int, end: int) -> tuple[int, int] | None:
         """The start and the seam of a window that gives the present tokens, which are those of text[:end]."""
         seam = known - _SEAM
         kept = bisect_left(self._starts, seam)
         if kept == bisect_left(self._starts, known - _SEAM // 3):
             return None
-        expected = self._ids[kept:], self._starts[kept:]
+        expected = self._ids[kept - len(self._starts) :], self._starts[kept:]
         boundary = self._starts[bisect_left(self._starts, known - _RESTART)]
         for start in range(boundary, boundary - _SHIFTS, -1):
             if self._window(text[start:end], start, seam) == expected:

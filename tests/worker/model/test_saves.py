@@ -34,7 +34,7 @@ def pickle(folder, shards=1, **options):
             if places[name] == file
         }
         torch.save(state, folder / file, **options)
-    (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": places}))
+    (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
     (folder / "model.safetensors").unlink()
 
 
@@ -43,6 +43,9 @@ SAVES = {
     "base class": lambda folder: edit_json(folder / "config.json", architectures=["LlamaModel"]),
     "base names": lambda folder: edit_tensors(
         folder, lambda tensors: {name.removeprefix("model."): tensor for name, tensor in tensors.items()}
+    ),
+    "doubled prefix": lambda folder: edit_tensors(
+        folder, lambda tensors: {f"model.{name}": tensor for name, tensor in tensors.items()}
     ),
     "value head": lambda folder: edit_tensors(
         folder, lambda tensors: tensors | {"v_head.summary.weight": torch.ones(1, 96)}

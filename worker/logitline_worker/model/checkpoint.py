@@ -16,7 +16,7 @@ from logitline_protocol.tokenizer_files import (
     tokenizer_files,
 )
 from logitline_worker.model.config import read_architecture
-from logitline_worker.model.shards import find_tensors
+from logitline_worker.model.shards import Tensors, find_tensors
 
 _WEIGHT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -50,13 +50,7 @@ class Checkpoint:
         # The router keeps its tokenizer too.
         self._tokenizer: SavedTokenizer | None = served or own
         self.end_ids = sorted(end_ids(files, config, own or served))
-        self._tensors = find_tensors(files, report)
-        if self.architecture.family != "gpt2" and "norm.weight" in self._tensors:
-            # A base model was saved. Under the usual names, the same weights get the same fingerprint.
-            self._tensors = {
-                name if name.startswith("lm_head.") else f"model.{name}": read
-                for name, read in self._tensors.items()
-            }
+        self._tensors = _usual_names(find_tensors(files, report))
         self._digest = hashlib.sha256()
 
     def successor(self, name: str) -> "Checkpoint":
@@ -118,3 +112,13 @@ class Checkpoint:
         if given and tokenizer is None:
             raise files.lacks("has no tokenizer")
         return tokenizer
+
+
+def _usual_names(tensors: Tensors) -> Tensors:
+    """transformers adds or drops the base model's prefix. The same weights then get the same fingerprint."""
+    if "norm.weight" in tensors:
+        return {name if name.startswith("lm_head.") else f"model.{name}": tensors[name] for name in tensors}
+    for prefix, norm in ("model.", "norm.weight"), ("transformer.", "ln_f.weight"):
+        if prefix + prefix + norm in tensors:
+            return {name.removeprefix(prefix): tensors[name] for name in tensors}
+    return tensors

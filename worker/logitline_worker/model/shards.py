@@ -13,19 +13,20 @@ from safetensors import SafetensorError, safe_open
 from logitline_protocol.engine import LoadError
 from logitline_protocol.files import Files, one_line
 
+Tensors = dict[str, Callable[[], torch.Tensor]]  # a way to read each, by its name
+
 
 class _Index(msgspec.Struct):
     weight_map: dict[str, str]
 
 
-def find_tensors(files: Files, report: Callable[[str], None]) -> dict[str, Callable[[], torch.Tensor]]:
-    """A way to read each tensor, by its name."""
+def find_tensors(files: Files, report: Callable[[str], None]) -> Tensors:
     # As in transformers, safetensors win, and a single file wins over shards that an earlier save left.
     for single, readers in ("model.safetensors", _safetensors), ("pytorch_model.bin", _pickled):
         if path := files.find(single, report):
             return readers(path)
         if index := files.json(f"{single}.index.json", _Index):
-            tensors = {}
+            tensors: Tensors = {}
             for name in sorted(set(index.weight_map.values())):
                 if (path := files.find(name, report)) is None:
                     raise files.lacks(f"lacks a shard that {single}.index.json lists ({name[:200]!r})")
@@ -34,7 +35,7 @@ def find_tensors(files: Files, report: Callable[[str], None]) -> dict[str, Calla
     raise files.lacks("has no model.safetensors or pytorch_model.bin, whole or in shards")
 
 
-def _safetensors(path: Path) -> dict[str, Callable[[], torch.Tensor]]:
+def _safetensors(path: Path) -> Tensors:
     def reader(name: str) -> Callable[[], torch.Tensor]:
         def read() -> torch.Tensor:
             # Opened anew each time, so that the file's pages do not stay mapped beside the packed copy.
@@ -48,7 +49,7 @@ def _safetensors(path: Path) -> dict[str, Callable[[], torch.Tensor]]:
         return {name: reader(name) for name in shard.keys()}  # noqa: SIM118 (it is no dict)
 
 
-def _pickled(path: Path) -> dict[str, Callable[[], torch.Tensor]]:
+def _pickled(path: Path) -> Tensors:
     def reader(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
         # A copy, since the file may be overwritten while its weights are served.
         return lambda: tensor.detach().clone(memory_format=torch.contiguous_format)
