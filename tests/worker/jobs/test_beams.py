@@ -1,9 +1,12 @@
+import random
+
 import numpy as np
 import pytest
 import torch
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
+from logitline_worker.jobs.beam_stops import BeamStops
 from tests.support.tiny_model import VOCABULARY
 from tests.support.worker import ask, request, run
 
@@ -86,3 +89,22 @@ def test_beams_share_their_prompt_pages(worker):
 def test_a_search_may_be_wider_than_the_vocabulary(worker, stop_ids):
     beams = ask(worker, [1], 2, beams=400, stop_ids=stop_ids, min_tokens=1).beams
     assert len({tuple(beam.tokens) for *_, beam in beams}) == (VOCABULARY if stop_ids else 400)
+
+
+@pytest.mark.parametrize("specials", ["skip", "spell"])
+def test_a_special_token_that_a_stop_string_names_finishes_a_beam(worker, specials):
+    beams = ask(worker, PROMPT, 1, beams=VOCABULARY, beam_stops=("<|start|>",), beam_specials=specials).beams
+    assert [beam.tokens for _, _, reason, beam in beams if reason == "stop"] == [[1]]
+
+
+def test_stop_strings_are_found_across_any_tokens():
+    rng = random.Random(0)
+    spelled = [b"", b"a", b"b", b"ab", b"aab", b"bba"]
+    for _ in range(300):
+        stops = ["".join(rng.choices("ab", k=rng.randint(2, 7))) for _ in range(3)]
+        finder, begun, text = BeamStops(stops, spelled, {}), (), ""
+        for token in rng.choices(range(len(spelled)), k=12):
+            old, text = len(text), text + spelled[token].decode()
+            ends = range(old + 1, len(text) + 1)
+            assert finder.completes(begun, token) == any(text[:end].endswith(tuple(stops)) for end in ends)
+            begun = finder.after(begun, token)

@@ -8,10 +8,12 @@ import pytest
 import torch
 
 from logitline_protocol.lines import Params
+from logitline_protocol.shared import shared
 from logitline_worker.kernels.picks import MAX_TOP, MIX_FIRST, MIX_SECOND
+from logitline_worker.sampling import sampler
 from logitline_worker.sampling.pick import Draw, Pick, Report, SlotError
 from logitline_worker.sampling.sampler import Sampler
-from logitline_worker.sampling.selection import select
+from logitline_worker.sampling.selection import build_table, select
 from tests.support.worker import cpu_backend
 
 SIZE = 5003
@@ -170,3 +172,22 @@ def test_a_row_without_a_distribution_fails_alone(value, named):
     assert isinstance(failure, SlotError)
     assert named in failure.text
     assert [neighbour] == answers([logits_of("plain")], [pick])
+
+
+@pytest.mark.parametrize("mode", ["raw", "processed"])
+@pytest.mark.parametrize("rules", [{}, {"repetition_penalty": 1.3, "frequency_penalty": 0.5}])
+def test_a_large_bias_is_held_once_and_gives_the_bits_of_edits(monkeypatch, mode, rules):
+    amounts = np.random.default_rng(0).normal(size=SIZE).tolist()
+    bias, stop_ids = shared(tuple(enumerate(amounts))[::2]), shared(tuple(range(300)))
+    params = Params(bias=bias, stop_ids=stop_ids, min_tokens=9, logprobs=MAX_TOP, mode=mode, **rules)
+    rows = [np.random.default_rng(seed).normal(size=SIZE).astype(np.float32) for seed in range(4)]
+
+    def picks():
+        return [Sampler(params, PROMPT, SIZE).picks(PROMPT + OUTPUT, [])[0] for _ in rows]
+
+    dense = picks()
+    assert len({(id(pick.choice.bias), id(pick.choice.mask)) for pick in dense}) == 1
+    assert len(build_table(dense, range(4)).edits) <= 4 * len(PROMPT + OUTPUT)
+    monkeypatch.setattr(sampler, "_MOST_BIAS_EDITS", SIZE)
+    assert len(build_table(picks(), range(4)).edits) >= 4 * len(bias)
+    assert answers(rows, dense) == answers(rows, picks())

@@ -1,6 +1,7 @@
 """What every slot does: score its prompt if asked, and end exactly once."""
 
 from logitline_protocol.lines import Begin, Done, PromptLogprob, Reason, SlotLine
+from logitline_protocol.shared import derived
 from logitline_worker.sampling.pick import Outcome, Pick, Report, SlotError
 from logitline_worker.scheduling.scheduler import Scheduler, Work
 from logitline_worker.scheduling.sequence import Sequence
@@ -17,7 +18,7 @@ class Job:
         params = request.params
         self._prompt_length = len(request.ids) - params.resume
         # A resumed output that is complete needs no pages, and may be one id longer than the context.
-        ids = list(request.ids) if continues else request.ids[: self._prompt_length]
+        ids = list(request.ids if continues else request.ids[: self._prompt_length])
         self._first = Sequence(request.slot, ids, params.salt, continues)
         self._generated = 0
         self.end: Reason | SlotError | None = None
@@ -29,8 +30,11 @@ class Job:
                 self._first.question = self._prompt_report, temperature
         scheduler.add(self._first)
 
+    def prepare(self, work: Work) -> None:
+        """Called for all of a step's work before any `picks`."""
+
     def picks(self, work: Work) -> list[Pick]:
-        """One for each scored position, then those that continue the sequence. May shorten the draft."""
+        """One for each scored position, then those that continue the sequence. May shorten the work."""
         ids, temperature = work.sequence.ids, self.request.params.temperature
         picks = [Pick(ids[position + 1], self._prompt_report, temperature) for position in work.scored]
         return picks + self._next_picks(work) if work.samples else picks
@@ -57,8 +61,12 @@ class Job:
             return lines + self._advance(work, outcomes[len(work.scored) :])
         self._scheduler.complete(work)
         if not (self.end or sequence.continues or sequence.unscored) and sequence.computed >= sequence.wanted:
-            self.end = ending(self.request, self.request.ids)
+            self.end = ending(self.request, len(self.request.ids), self.request.ids[-1])
         return lines
+
+    def last_lines(self) -> list[SlotLine]:
+        """What is still to be sent when `picks` has failed."""
+        return []
 
     def release(self) -> None:
         self._scheduler.remove(self._first)
@@ -74,9 +82,9 @@ class Job:
         raise NotImplementedError
 
 
-def ending(request: Begin, ids: list[int]) -> Reason | None:
-    """Why a sequence that has grown to `ids` is over, if it is."""
-    output_length = len(ids) - len(request.ids) + request.params.resume
-    if output_length and ids[-1] in request.params.stop_ids:
+def ending(request: Begin, length: int, last: int) -> Reason | None:
+    """Why a sequence that has grown to `length` ids, with this `last` one, is over, if it is."""
+    output_length = length - len(request.ids) + request.params.resume
+    if output_length and last in derived(request.params.stop_ids, frozenset):
         return "stop"
     return "length" if output_length >= request.max_new else None

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 from msgspec import Struct
 from numpy.typing import NDArray
 from torch import Tensor
@@ -30,12 +31,31 @@ class Report(Struct, frozen=True):
     named_ids: tuple[int, ...]
 
 
+class DenseBias:
+    """A bias on many ids, which all rows of a request share. It gives the bits that edits would."""
+
+    def __init__(self, values: NDArray[np.float32]) -> None:
+        self._values = values
+        self._on_device: Tensor | None = None
+
+    def add(self, logits: Tensor, out: Tensor) -> None:
+        if logits.is_cpu:
+            # Not with torch, whose threads would compete with the kernels'.
+            with np.errstate(over="ignore", invalid="ignore"):
+                np.add(logits.numpy(), self._values, out=out.numpy())
+            return
+        if self._on_device is None:
+            self._on_device = torch.from_numpy(self._values).to(logits.device)
+        torch.add(logits, self._on_device, out=out)
+
+
 class Draw(Struct):
     params: Params
     key: int  # 64 bits that decide the noise
     edits: NDArray[Any] | None = None  # EDIT
     mask: NDArray[np.int32] | None = None
     processor: Callable[[Tensor], Tensor] | None = None
+    bias: DenseBias | None = None  # added after the processor, and before the edits
 
 
 class Pick(Struct):

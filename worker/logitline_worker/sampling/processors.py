@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import marshal
 import pickle
 import runpy
 import sys
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from logitline_protocol.engine import LoadError
+from logitline_protocol.shared import derived
 from logitline_worker.sampling.pick import SlotError
 
 ProcessorClass = Callable[[], Callable[[Tensor, list[dict[str, Any]]], Tensor]]
@@ -54,7 +56,8 @@ class BoundProcessor:
 
     def __call__(self, prompt: list[int], output: list[int], logits: Tensor) -> Tensor:
         try:
-            params = json.loads(self._params) | {"__req__": RequestIds(list(prompt), list(output))}
+            params = marshal.loads(derived(self._params, _parsed))
+            params["__req__"] = RequestIds(list(prompt), list(output))
             result = self._processor()(logits[None].clone(), [params])
         except (Exception, SystemExit) as error:
             raise self._failure(f"raised {type(error).__name__}: {error}") from None
@@ -74,3 +77,8 @@ class BoundProcessor:
 
     def _failure(self, what: str) -> SlotError:
         return SlotError("processor", f"the processor {self._name} {what[:500]}")
+
+
+def _parsed(text: str) -> bytes:
+    """In the form that is quickest to make copies from."""
+    return marshal.dumps(json.loads(text))

@@ -13,11 +13,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from logitline_protocol.lines import Params
+from logitline_protocol.shared import derived
 from logitline_worker.kernels.picks import EDIT
-from logitline_worker.sampling.grammar import Grammar
-from logitline_worker.sampling.pick import Draw, Pick, Report, SlotError
+from logitline_worker.sampling.grammars.tasks import Grammar
+from logitline_worker.sampling.pick import DenseBias, Draw, Pick, Report
 from logitline_worker.sampling.processors import BoundProcessor
+from logitline_worker.sampling.vocabulary import Mask, bits_of
 
+# Rows cannot share edits, since a kernel keeps what each one overwrote. A larger bias is added as a vector.
+_MOST_BIAS_EDITS = 512
 _FLOAT32 = np.finfo(np.float32)
 
 
@@ -30,9 +34,14 @@ class Sampler:
         grammar: Grammar | None = None,
         processor: BoundProcessor | None = None,
     ) -> None:
-        self._params, self._prompt, self._grammar, self._processor = params, prompt, grammar, processor
+        self._params, self._prompt, self.grammar, self._processor = params, prompt, grammar, processor
         self._report = None if params.logprobs is None else Report(params.mode, params.logprobs, params.ids)
-        self._allowed = _bits_of(params.allowed, vocabulary) if params.allowed else None
+        self._allowed = derived(params.allowed, bits_of, vocabulary) if params.allowed else None
+        self._stop_ids: frozenset[int] = derived(params.stop_ids, frozenset)
+        held_back = params.stop_ids and params.min_tokens
+        self._not_stopping = derived(params.stop_ids, _all_but, vocabulary) if held_back else None
+        dense = len(params.bias) > _MOST_BIAS_EDITS
+        self._bias = derived(params.bias, _dense_bias, vocabulary) if dense else None
         self._counts_output = (
             params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
         )
@@ -40,61 +49,71 @@ class Sampler:
         self._hash = hashlib.blake2b(struct.pack("<QQ", params.seed % 2**64, params.choice), digest_size=8)
         self._hashed = 0
 
+    def prepare(self, ids: list[int], draft: list[int]) -> None:
+        """Tell the grammar what `picks` will need."""
+        if self.grammar:
+            self.grammar.want(ids[len(self._prompt) :], [] if self._processor else draft)
+
     def picks(self, ids: list[int], draft: list[int]) -> list[Pick]:
         """One for the token after `ids`, which only ever grow, and one after each viable drafted token."""
         self._hash.update(_packed(ids[self._hashed :]))
         self._hashed = len(ids)
         running = self._hash.copy()
         output = ids[len(self._prompt) :]
-        draws = [self._draw(output, running.digest())]
+        first, *later = self.grammar.masks() if self.grammar else [None] * (len(draft) + 1)
+        draws = [self._draw(output, running.digest(), first)]
         # A processor would be shown ids that never come about.
-        for token in () if self._processor else draft:
+        for token, next_mask in zip(() if self._processor else draft, later, strict=False):
             mask = draws[-1].mask
-            if token in self._params.stop_ids or not (mask is None or mask[token // 32] >> token % 32 & 1):
+            if token in self._stop_ids or not (mask is None or mask[token // 32] >> token % 32 & 1):
                 break
             running.update(_packed([token]))
             output = [*output, token]
-            try:
-                draws.append(self._draw(output, running.digest()))
-            except SlotError:  # a dead end, which the real output may never reach
-                break
+            draws.append(self._draw(output, running.digest(), next_mask))
         return [Pick(draw, self._report, self._params.temperature) for draw in draws]
 
-    def _draw(self, output: list[int], digest: bytes) -> Draw:
-        mask = self._allowed
-        if self._grammar:
-            mask = self._grammar.mask(output) if mask is None else self._grammar.mask(output) & mask
+    def _draw(self, output: list[int], digest: bytes, mask: Mask | None) -> Draw:
+        too_early = len(output) < self._params.min_tokens
+        for other in (self._allowed, self._not_stopping if too_early else None):
+            if other is not None:
+                mask = other if mask is None else mask & other
         processor = partial(self._processor, self._prompt, output) if self._processor else None
-        return Draw(self._params, int.from_bytes(digest, "little"), self._edits(output), mask, processor)
+        key = int.from_bytes(digest, "little")
+        return Draw(self._params, key, self._edits(output), mask, processor, self._bias)
 
     def _edits(self, output: list[int]) -> NDArray[Any] | None:
         """Repetition counts prompt and output; frequency and presence count the output alone."""
         params = self._params
-        too_early = params.stop_ids and len(output) < params.min_tokens
-        if not (too_early or self._counts_output):
+        if not self._counts_output:
             return self._standing_edits if params.bias else None
-        edits = self._standing_edits.copy()
-        if self._counts_output:
-            said, counts = np.unique(np.array(output, np.int64), return_counts=True)
-            edits, places = _including(edits, said)
-            edits["repetition"][places] = self._repetition
-            edits["penalty"][places] = _finite(counts * params.frequency_penalty + params.presence_penalty)
-        if too_early:
-            edits, places = _including(edits, np.unique(params.stop_ids))
-            edits["penalty"][places] = np.inf
+        said, counts = np.unique(np.array(output, np.int64), return_counts=True)
+        edits, places = _including(self._standing_edits.copy(), said)
+        edits["repetition"][places] = self._repetition
+        edits["penalty"][places] = _finite(counts * params.frequency_penalty + params.presence_penalty)
         return edits
 
     @cached_property
     def _standing_edits(self) -> NDArray[Any]:
         """Those that do not depend on the output."""
-        params = self._params
-        bias = np.array(sorted(params.bias)).reshape(-1, 2)
-        edits, _ = _including(np.empty(0, EDIT), bias[:, 0])
-        edits["bias"] = _finite(bias[:, 1])
-        if params.repetition_penalty != 1:
-            edits, places = _including(edits, np.unique(self._prompt))
+        edits = derived(() if self._bias else self._params.bias, _bias_edits)
+        if self._params.repetition_penalty != 1:
+            edits, places = _including(edits.copy(), np.unique(self._prompt))
             edits["repetition"][places] = self._repetition
         return edits
+
+
+def _bias_edits(bias: tuple[tuple[int, float], ...]) -> NDArray[Any]:
+    pairs = np.array(sorted(bias)).reshape(-1, 2)
+    edits, _ = _including(np.empty(0, EDIT), pairs[:, 0])
+    edits["bias"] = _finite(pairs[:, 1])
+    return edits
+
+
+def _dense_bias(bias: tuple[tuple[int, float], ...], vocabulary: int) -> DenseBias:
+    pairs = np.array(bias)
+    values = np.full(vocabulary, -0.0, np.float32)  # adding it changes no number, not even a zero's sign
+    values[pairs[:, 0].astype(np.intp)] = _finite(pairs[:, 1])
+    return DenseBias(values)
 
 
 def _including(edits: NDArray[Any], ids: NDArray[Any]) -> tuple[NDArray[Any], NDArray[np.intp]]:
@@ -115,7 +134,5 @@ def _finite(values: Any) -> Any:
     return np.clip(values, float(_FLOAT32.min), float(_FLOAT32.max))
 
 
-def _bits_of(ids: tuple[int, ...], vocabulary: int) -> NDArray[np.int32]:
-    flags = np.zeros(vocabulary + -vocabulary % 32, np.bool_)
-    flags[list(ids)] = True
-    return np.packbits(flags, bitorder="little").view(np.int32)
+def _all_but(ids: tuple[int, ...], vocabulary: int) -> Mask:
+    return bits_of(ids, vocabulary, inverted=True)

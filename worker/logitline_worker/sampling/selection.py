@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from logitline_protocol.lines import Params, Scores
+from logitline_protocol.shared import derived
 from logitline_worker.kernels import picks as flat
 from logitline_worker.kernels.interface import Backend
 from logitline_worker.sampling.pick import Draw, Outcome, Pick, Picked, Report, SlotError, inverse_temperature
@@ -19,11 +20,11 @@ _FAULTS = {
 }
 _NO_DRAW = Draw(Params(), 0)
 _NO_REPORT = Report("raw", 0, ())
-_NO_EDITS, _NO_MASKS = np.empty(0, flat.EDIT), np.empty((0, 0), np.int32)
+_NO_EDITS, _NO_MASKS, _NO_IDS = np.empty(0, flat.EDIT), np.empty((0, 0), np.int32), np.empty(0, np.int32)
 
 
 def select(backend: Backend, logits: Tensor, picks: Sequence[Pick]) -> list[Outcome]:
-    """Pick i reads row i. Processors write to the rows that follow the last pick's."""
+    """Pick i reads row i. Processors and dense biases write to the rows that follow the last pick's."""
     return select_batches(backend, [(logits, picks)])
 
 
@@ -31,7 +32,7 @@ def select_batches(backend: Backend, batches: Iterable[tuple[Tensor, Sequence[Pi
     """Each batch is selected before the next is drawn from `batches`, so all may use the same buffer."""
     asked, selections = [], []
     for logits, picks in batches:
-        sources, failures = _run_processors(logits, picks)
+        sources, failures = _prepare_sources(logits, picks)
         asked.append((picks, failures))
         selections.append(backend.select(logits, build_table(picks, sources)))
     return [
@@ -41,15 +42,21 @@ def select_batches(backend: Backend, batches: Iterable[tuple[Tensor, Sequence[Pi
     ]
 
 
-def _run_processors(logits: Tensor, picks: Sequence[Pick]) -> tuple[list[int], dict[int, SlotError]]:
+def _prepare_sources(logits: Tensor, picks: Sequence[Pick]) -> tuple[list[int], dict[int, SlotError]]:
     sources, failures = list(range(len(picks))), {}
     for row, pick in enumerate(picks):
-        if isinstance(pick.choice, Draw) and pick.choice.processor:
+        if not isinstance(draw := pick.choice, Draw):
+            continue
+        spare = len(picks) + row
+        if draw.processor:
             try:
-                logits[len(picks) + row] = pick.choice.processor(logits[row])
-                sources[row] = len(picks) + row
+                logits[spare] = draw.processor(logits[row])
+                sources[row] = spare
             except SlotError as failure:
                 failures[row] = failure
+        if draw.bias:
+            draw.bias.add(logits[sources[row]], out=logits[spare])
+            sources[row] = spare
     return sources, failures
 
 
@@ -57,8 +64,8 @@ def build_table(picks: Sequence[Pick], sources: Sequence[int]) -> flat.PickTable
     records: list[tuple[Any, ...]] = []
     edits: list[NDArray[Any]] = []
     masks: list[NDArray[np.int32]] = []
-    named_ids: list[int] = []
-    top_total = edit_total = 0
+    named_ids: list[NDArray[np.int32]] = []
+    top_total = edit_total = named_total = 0
     for row, (pick, source) in enumerate(zip(picks, sources, strict=True)):
         token, draw = (flat.DRAW, pick.choice) if isinstance(pick.choice, Draw) else (pick.choice, _NO_DRAW)
         report, params = pick.report or _NO_REPORT, draw.params
@@ -72,19 +79,21 @@ def build_table(picks: Sequence[Pick], sources: Sequence[int]) -> flat.PickTable
         records.append(
             (
                 *(row, source, token, _MODES[report.mode] if pick.report else flat.SILENT),
-                *(top_total, report.top, len(named_ids), len(report.named_ids), edit_total, edit_count, mask),
+                *(top_total, report.top, named_total, len(report.named_ids), edit_total, edit_count, mask),
                 *(draw.key & 0xFFFFFFFF, draw.key >> 32, inverse_temperature(pick.temperature)),
                 *(pick.temperature == 0, params.top_k, params.top_p, params.min_p),
             )
         )
         top_total += report.top
         edit_total += edit_count
-        named_ids += report.named_ids
+        named_total += len(report.named_ids)
+        if report.named_ids:
+            named_ids.append(derived(report.named_ids, np.array, np.int32))
     return flat.PickTable(
         np.array(records, flat.PICK),
         np.concatenate(edits) if edits else _NO_EDITS,
         np.stack(masks) if masks else _NO_MASKS,
-        np.array(named_ids, np.int32),
+        np.concatenate(named_ids) if named_ids else _NO_IDS,
         top_total,
     )
 
@@ -105,6 +114,7 @@ def _read_results(picks: Sequence[Pick], found: flat.PickResults) -> list[Outcom
         else:
             filled = top_ids.index(-1, top_start) if report.top and top_ids[top_end - 1] < 0 else top_end
             top, named = slice(top_start, filled), named_logprobs[named_start:named_end]
-            scores = Scores(logprob, rank, top_ids[top], top_logprobs[top], list(report.named_ids), named)
+            named_ids: list[int] = derived(report.named_ids, list)
+            scores = Scores(logprob, rank, top_ids[top], top_logprobs[top], named_ids, named)
             outcomes.append(Picked(token, scores, top_ranks[top]))
     return outcomes

@@ -1,0 +1,100 @@
+"""The bounds on grammars, and that none holds up another request."""
+
+import json
+import os
+import signal
+from pathlib import Path
+
+import pytest
+from msgspec.structs import replace
+
+from logitline_protocol.lines import Done, Error, Token
+from logitline_worker.sampling.grammars import pool
+from logitline_worker.sampling.grammars.tasks import Compilation
+from tests.support.tiny_model import END_ID
+from tests.support.worker import alone, request, run
+
+LETTERS = request([1], 30, grammar_kind="regex", grammar="[a-z]+", stop_ids=(END_ID,), min_tokens=30)
+
+
+def chain_of_references(length):
+    definitions = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(length)}
+    return json.dumps({"$ref": "#/$defs/0", "$defs": definitions | {str(length): {"const": 7}}})
+
+
+def descendants(pid):
+    files = Path(f"/proc/{pid}/task").glob("*/children")
+    children = [int(child) for file in files for child in file.read_text().split()]
+    return [each for child in children for each in (child, *descendants(child))]
+
+
+@pytest.mark.parametrize(
+    ("kind", "source"),
+    [
+        ("json_schema", chain_of_references(12_000)),
+        ("regex", "a?" * 100_000),
+        ("json_schema", json.dumps({"pattern": "a?" * 100_000})),
+    ],
+    ids=["overflows the stack", "a long regex", "a long pattern"],
+)
+def test_a_grammar_that_is_too_large_fails_alone(worker, kind, source):
+    failed, neighbour = run(worker, [request([1], 4, grammar_kind=kind, grammar=source), LETTERS])
+    assert (failed.reason, "too large" in failed.end.text) == ("grammar", True)
+    assert neighbour.reason == "length"
+
+
+def test_a_slow_compile_is_ended_and_holds_up_no_step_and_no_other_grammar(worker, monkeypatch):
+    worker.begin(request([1], 4, grammar_kind="regex", grammar=".?" * 8000))
+    worker.begin(replace(request([4, 5, 6], 5), slot=1))
+    waits, collect = [], pool.GrammarPool._collect
+    monkeypatch.setattr(
+        pool.GrammarPool, "_collect", lambda *given: waits.append(given[1]) or collect(*given)
+    )
+    lines = [line for _ in range(5) for line in worker.step()]
+    assert (type(lines[-1]), set(waits)) == (Done, {0})
+    worker.begin(replace(LETTERS, slot=2))
+    while worker.busy:
+        lines += worker.step()
+    assert [line.slot for line in lines if isinstance(line, Done | Error)] == [1, 2, 0]
+    assert "too large" in lines[-1].text
+
+
+def test_the_choices_of_a_request_are_compiled_once(worker, monkeypatch):
+    asked, ask = [], Compilation.ask
+    monkeypatch.setattr(Compilation, "ask", lambda task: asked.append(task) or ask(task))
+    choices = [replace(LETTERS, max_new=3, params=replace(LETTERS.params, choice=n)) for n in range(8)]
+    assert {reply.reason for reply in run(worker, choices)} == {"length"}
+    assert len(asked) == 1
+
+
+def test_sequences_take_turns_when_their_grammars_hold_too_much_memory(worker, monkeypatch):
+    heavy = replace(LETTERS.params, grammar="(([a-z]{1,8} ?){1,30},?){1,30}")
+    requests = [replace(LETTERS, params=replace(heavy, choice=n)) for n in range(3)]
+    expected = run(worker, requests)
+    monkeypatch.setattr(pool, "_LARGE_BYTES", 0)
+    monkeypatch.setattr(pool, "_LARGE_BYTES_IN_ALL", 0)
+    steps = worker.status().steps
+    assert run(worker, requests) == expected
+    assert worker.status().steps - steps > 45
+
+
+def test_a_reply_outlives_the_processes_of_its_grammar(worker):
+    before = set(descendants(os.getpid()))
+    expected = alone(worker, LETTERS).tokens
+    worker.begin(LETTERS)
+    lines = []
+    while len(lines) < 5:
+        lines += worker.step()
+    ours = [pid for pid in descendants(os.getpid()) if pid not in before]
+    assert len(ours) >= 3
+    for pid in ours:
+        os.kill(pid, signal.SIGKILL)
+    while worker.busy:
+        lines += worker.step()
+    assert [line.id for line in lines if isinstance(line, Token)] == expected
+
+
+@pytest.mark.parametrize("step", [0, 1])
+def test_a_slot_is_cancelled_while_it_awaits_its_grammar(worker, step):
+    assert run(worker, [LETTERS], cancels={0: step})[0].reason == "cancel"
+    assert alone(worker, LETTERS).reason == "length"
