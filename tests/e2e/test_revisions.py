@@ -1,16 +1,18 @@
 """A real server and worker, on a hub whose `main` moves."""
 
+import json
 import os
 import signal
 
 from tests.support.hub import running_hub
 from tests.support.server import serve, wait_for
-from tests.support.tiny_model import write_tiny_model
+from tests.support.tiny_model import VOCABULARY, write_tiny_model
 
 
 def test_the_router_and_all_its_workers_stay_on_one_commit(tmp_path, monkeypatch):
     old, new = (write_tiny_model(tmp_path / str(seed), seed=seed) for seed in (0, 1))
     words = write_tiny_model(tmp_path / "words")
+    (words / "added_tokens.json").write_text(json.dumps({"<late>": VOCABULARY}))  # more than the model has
     for folder in old, new:
         (folder / "tokenizer.json").unlink()
     with running_hub(tmp_path / "cache", monkeypatch) as hub:
