@@ -85,8 +85,8 @@ def test_a_first_grammar_needs_no_file_and_follows_an_update(tmp_path, tokenizer
     worker = make_worker(first := write_tiny_model(tmp_path / "first"))
     worker.load(str(write_tiny_model(tmp_path / "second", eos_token_id=1)), "v2")
     shutil.rmtree(first)
-    assert worker.ready.end_ids == (1,)
-    assert allowed_first(worker, "#*") == {tokenizer.token_to_id("#"), 1}
+    assert worker.ready.end_ids == (END_ID, 1)
+    assert allowed_first(worker, "#*") == {tokenizer.token_to_id("#"), END_ID, 1}
 
 
 def test_thousands_of_choices_are_served(worker, tokenizer):
