@@ -27,7 +27,7 @@ AXES = {
     "stops": {"stop": [" " + f"{n:04}" * 255 for n in range(LIMITS.max_stop_strings)]},
     "grammar": {"structured_outputs": {"choice": [f"{n} " + "word " * 50 for n in range(2000)]}},
 }
-_CONFLICTS = [{"beams", other} for other in ("n", "bias", "allowed", "grammar")] + [{"stop ids", "grammar"}]
+CONFLICTS = [{"beams", other} for other in ("n", "bias", "allowed", "grammar")] + [{"stop ids", "grammar"}]
 
 
 def ids(count, seed=0):
@@ -39,9 +39,7 @@ def words(count, seed=0):
 
 
 def request_for(names):
-    """The path and body, or None if these axes exclude each other."""
-    if set(names) in _CONFLICTS:
-        return None
+    """The path and the body."""
     body = {key: value for name in names for key, value in AXES[name].items()}
     n = body.get("n", 1)
     length = LONG if "context" in names else 4
@@ -85,7 +83,7 @@ def _chat(**fields):
 
 
 _ONE = {"max_new_tokens": 1}
-_BIASES = LIMITS.max_json_items // LIMITS.max_prompts - 4
+_BIASES = LIMITS.max_json_items // LIMITS.max_prompts - 5
 OTHER_ROUTES = {
     "text prompts": lambda: ("/v1/completions", {"prompt": [words(2500, seed) for seed in range(2048)]}),
     "one-digit prompts": lambda: ("/v1/completions", {"prompt": [[7] * LONG] * 2048, "max_tokens": 1}),

@@ -10,21 +10,24 @@ are days of work, so the client hangs up after `--seconds`, and then nothing is 
 import http.client
 import json
 import resource
+import subprocess
+import tempfile
 import threading
 import time
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
+from functools import partial
 from itertools import combinations
 from urllib.parse import urlsplit
 
 import typer
 
-from benchmarks.serving.extremes import AXES, OTHER_ROUTES, request_for
+from benchmarks.serving.extremes import AXES, CONFLICTS, OTHER_ROUTES, request_for
 from benchmarks.serving.load import complete, forget_peak, memory_bytes
 from logitline.config import DEFAULT_MODEL
-from tests.support.server import children_of, serve, wait_for
+from tests.support.server import LOGITLINE, serve, wait_for
 
 LONGEST_GAP = 1.0
-ALLOWANCE = 100e6
+ALLOWANCE, KEPT = 100e6, 10e6
 ROUTER_CAP, WORKER_CAP = 2**30, 3 * 2**30
 KV_TOKENS = 32_768
 
@@ -81,13 +84,13 @@ def measure(server, name, path, body, seconds):
     stream.start()
     stream.flowing.wait(60)
     forget_peak(router)
+    before = memory_bytes(router, "VmRSS")
     status, size = send(server, path, data, seconds)
     time.sleep(0.2)  # cancelling is part of the cost
     stream.over.set()
     stream.join()
     wait_for(lambda: is_idle(server), 600)
-    # From the router's first size, since it may use again what an earlier case left it.
-    grown = memory_bytes(router, "VmHWM") - server.first_size
+    grown = memory_bytes(router, "VmHWM") - before
     restarts = server.status()["replicas"][0]["restarts"] - restarts
     beyond = grown - len(data) - size
     passed = (
@@ -102,27 +105,43 @@ def measure(server, name, path, body, seconds):
     return passed
 
 
+def _is_long(name):
+    return "context" in name
+
+
+def cap_memory(pid, size):
+    resource.prlimit(pid, resource.RLIMIT_DATA, (size, size))
+
+
+@contextmanager
+def running_worker(model):
+    with tempfile.TemporaryDirectory() as folder:
+        address = f"ipc://{folder}/worker"
+        flags = ["--listen", address, "--kv-tokens", str(KV_TOKENS), "--exit-with-stdin"]
+        with subprocess.Popen([*LOGITLINE, "worker", model, *flags], stdin=subprocess.PIPE) as worker:
+            cap_memory(worker.pid, WORKER_CAP)
+            yield address
+
+
 def main(model: str = DEFAULT_MODEL, only: list[str] = [], seconds: float = 5, warm: bool = True):  # noqa: B006
-    cases = {
-        " + ".join(names): (lambda names=names: request_for(names))
-        for count in (1, 2)
-        for names in combinations(AXES, count)
-    } | OTHER_ROUTES
+    pairs = [names for count in (1, 2) for names in combinations(AXES, count) if set(names) not in CONFLICTS]
+    cases = {" + ".join(names): partial(request_for, names) for names in pairs} | OTHER_ROUTES
+    # With the long prompt in the cache, a few seconds reach the part in which these cases differ.
+    names = sorted((name for name in cases if not only or any(word in name for word in only)), key=_is_long)
     failed = []
-    with serve({"model": model, "replicas": [{"kv_tokens": KV_TOKENS}]}) as server:
-        [worker] = children_of(server.process.pid)
-        for pid, cap in (server.process.pid, ROUTER_CAP), (worker, WORKER_CAP):
-            resource.prlimit(pid, resource.RLIMIT_DATA, (cap, cap))
-        server.first_size = memory_bytes(server.process.pid, "VmRSS")
-        for name, make in cases.items():
-            if (only and not any(word in name for word in only)) or (request := make()) is None:
-                continue
-            if warm and "context" in name:
-                # With the long prompt in the cache, a few seconds reach the part that differs.
-                server.timeout = 600
-                complete(server, request_for(["context"])[1] | {"max_tokens": 1})
-            if not measure(server, name, *request, seconds):
-                failed.append(name)
+    with running_worker(model) as address:
+        while names:
+            with serve({"model": model, "replicas": [{"address": address}]}) as server:
+                router, server.timeout = server.process.pid, 600
+                cap_memory(router, ROUTER_CAP)
+                first_size = memory_bytes(router, "VmRSS")
+                # A router that has kept memory from one case could hide what the next one takes.
+                while names and memory_bytes(router, "VmRSS") < first_size + KEPT:
+                    if warm and _is_long(names[0]):
+                        complete(server, request_for(["context"])[1] | {"max_tokens": 1})
+                    if not measure(server, names[0], *cases[names[0]](), seconds):
+                        failed.append(names[0])
+                    del names[0]
     print(f"failed: {', '.join(failed) or 'none'}")
     raise typer.Exit(bool(failed))
 
