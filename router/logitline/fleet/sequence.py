@@ -1,29 +1,54 @@
 """One sequence of a request, which outlives the slots that compute it."""
 
+from array import array
+
 from msgspec.structs import replace
 
-from logitline_protocol.lines import Beam, Begin, Done, Logprob, PromptLogprob, SlotLine, Token
+from logitline_protocol.lines import (
+    Beam,
+    Begin,
+    Done,
+    Logprob,
+    PromptLogprob,
+    SlotLine,
+    Token,
+    without_prompt_logprobs,
+)
 from logitline_protocol.shared import Ids, derived
 
 
 class Sequence:
     """Remembers what has been delivered, so that another slot can go on from exactly there."""
 
-    __slots__ = ("_held", "_next_position", "begin", "deaths", "ended", "last_step", "output", "stopped")
+    __slots__ = (
+        "_held",
+        "_next_position",
+        "_results_given",
+        "_results_seen",
+        "begin",
+        "deaths",
+        "ended",
+        "last_step",
+        "output",
+        "stopped",
+    )
 
     def __init__(self, begin: Begin) -> None:
         self.begin = begin
-        self.output: list[int] = []
+        self.output = array("i")
         self.deaths = 0  # replicas that were lost while they had this sequence
         self.last_step = 0.0  # when its last token came
         self.stopped = False  # the router wants no more of it, except its DONE
         self.ended = False
         self._next_position = begin.params.prompt_start
-        self._held: list[SlotLine] = []
+        self._held: Token | None = None
+        self._results_given = self._results_seen = 0  # lines of a beam search: delivered, and from this slot
 
     @property
     def has_delivered(self) -> bool:
-        return bool(self.output) or self._next_position > self.begin.params.prompt_start
+        return (
+            bool(self.output or self._results_given) or self._next_position > self.begin.params.prompt_start
+        )
 
     @property
     def length(self) -> int:
@@ -39,7 +64,8 @@ class Sequence:
     def take(self, line: Token | Logprob | PromptLogprob | Beam | Done, delivered: list[SlotLine]) -> None:
         """Append to `delivered` whatever this line completes.
 
-        A T waits for its LP, and a beam search for its DONE, because a replica may die in between.
+        A T waits for its LP, because a replica may die in between. A beam search then starts again, and
+        repeats its lines.
         """
         params = self.begin.params
         line.slot = self.begin.slot
@@ -49,8 +75,6 @@ class Sequence:
                 line.reason = "cancel"  # it may have ended by itself, but its last lines were dropped
             if not params.beams:
                 line.generated = len(self.output)
-            elif not self.stopped:
-                delivered += self._held
             line.cached = min(line.cached, len(self.begin.ids))
             delivered.append(line)
         elif self.stopped:
@@ -58,17 +82,22 @@ class Sequence:
         elif isinstance(line, PromptLogprob):
             self._next_position = line.position + 1
             delivered.append(line)
-        elif params.beams or (isinstance(line, Token) and params.logprobs is not None):
-            self._held.append(line)
+        elif params.beams:
+            self._results_seen += 1
+            if self._results_seen > self._results_given:
+                self._results_given += 1
+                delivered.append(line)
+        elif isinstance(line, Token) and params.logprobs is not None:
+            self._held = line
         else:
-            token = line if isinstance(line, Token) else self._held.pop()
-            assert isinstance(token, Token)
+            token = line if isinstance(line, Token) else self._held
+            assert token is not None
             self.output.append(token.id)
             delivered += (token,) if token is line else (token, line)
 
     def interrupt(self) -> Done | None:
         """Its slot is gone. Gives the DONE if nothing else was missing."""
-        self._held.clear()
+        self._results_seen = 0
         begin, output = self.begin, self.output
         if self.stopped:
             return Done(begin.slot, "cancel")
@@ -89,10 +118,9 @@ class Sequence:
         if self._owes_prompt_logprobs:
             params = replace(params, prompt_start=self._next_position)
         else:
-            named = () if params.logprobs is None else params.ids
-            params = replace(params, prompt_logprobs=None, prompt_mode="raw", prompt_start=1, ids=named)
+            params = without_prompt_logprobs(params)
         params = replace(params, resume=params.resume + len(self.output))
-        return Begin(slot, max_new, Ids(begin.ids, self.output.copy()), params)
+        return Begin(slot, max_new, Ids(begin.ids, self.output.tolist()), params)
 
     @property
     def _owes_prompt_logprobs(self) -> bool:
