@@ -8,6 +8,7 @@ import typer
 
 from logitline_protocol.engine import LoadError
 from logitline_protocol.host import serve
+from logitline_protocol.machine import blaming_memory_limits, usable_threads
 from logitline_protocol.options import (
     AllowUnauthenticated,
     ExitWithStdin,
@@ -60,7 +61,7 @@ def worker(
     ] = None,
 ) -> None:
     """Run one replica of a model, speaking the line protocol."""
-    with exit_on_setup_error():
+    with exit_on_setup_error(), blaming_memory_limits():
         listener = open_listener(listen, allow_unauthenticated, exit_with_stdin)
         cores = _take_cores(cpus)
         specs = _processor_specs(processor or [])
@@ -83,14 +84,12 @@ def worker(
 
 
 def _take_cores(cpus: str | None) -> int:
-    if not hasattr(os, "sched_setaffinity"):
-        return os.cpu_count() or 1
-    if cpus:
+    if cpus and hasattr(os, "sched_setaffinity"):
         try:
             os.sched_setaffinity(0, map(int, cpus.split(",")))
         except (ValueError, OverflowError, OSError):
             raise LoadError(f"--cpus must list cores of this machine, as in 0,1, not {cpus!r}") from None
-    return len(os.sched_getaffinity(0))
+    return usable_threads()
 
 
 def _processor_specs(arguments: list[str]) -> dict[str, str]:
