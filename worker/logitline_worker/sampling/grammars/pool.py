@@ -21,6 +21,7 @@ _LARGE_BYTES = 16 << 20
 _LARGE_BYTES_IN_ALL = 512 << 20
 _OVERDUE_SECONDS = 0.05  # a quick mask then counts as slow, while fewer than _MOST_OVERDUE do
 _MOST_OVERDUE = 4
+_WAIT_FOR_COST = 100  # seconds that a grammar lets others go first, for each second of its last mask
 
 
 class GrammarPool:
@@ -91,7 +92,7 @@ class GrammarPool:
         if sum(grammar.grown for grammar in large) > _LARGE_BYTES_IN_ALL:
             paused = set(sorted((each for each in large if each.lane), key=lambda each: each.grown)[:-1])
         going = (grammar for grammar in self._grammars if grammar not in paused)
-        yield from sorted(going, key=lambda grammar: (grammar.compilation.mask_turn, grammar.turn))
+        yield from sorted(going, key=lambda grammar: (_due(grammar.compilation), grammar.turn))
 
     def _start(self, queues: dict[Lane, deque[Task]]) -> None:
         now, working = time.monotonic(), Counter(self._at_work.values())
@@ -146,6 +147,11 @@ class GrammarPool:
                 kept, size = kept + 1, size + compilation.grown
             else:
                 self._compilations.pop(key).close()
+
+
+def _due(compilation: Compilation) -> float:
+    """Cheap grammars get more turns, so a stream is not queued behind every heavy one."""
+    return compilation.turn + _WAIT_FOR_COST * compilation.mask_seconds
 
 
 class _Root:

@@ -43,7 +43,7 @@ class Task:
         self._false_starts = 0
         self.failure: SlotError | None = None
         self.grown = 0  # bytes
-        self.turn = 0.0  # when it was last asked
+        self.turn = 0.0  # when it, or one of its sequences, was last asked
 
     @property
     def lane(self) -> Lane | None:
@@ -83,8 +83,7 @@ class Compilation(Task):
         super().__init__()
         self._kind, self._source, self._fork_root = kind, source, fork_root
         self.compiled = False
-        self.mask_seconds = 0.0  # of the latest answer to any of its sequences
-        self.mask_turn = 0.0
+        self.mask_seconds = _QUICK_MASK_SECONDS  # of the latest answer to any of its sequences
 
     @property
     def lane(self) -> Lane | None:
@@ -178,7 +177,7 @@ class Grammar(Task):
     def ask(self) -> None:
         assert self._output is not None
         self.channel = self.channel or self.compilation.fork()
-        self.compilation.mask_turn = self.turn
+        self.compilation.turn = self.turn
         start = len(self._output) - self._behind
         # It may have been a draft that killed the first process.
         self._asked_draft = [] if self.second_try or self.replaying else list(self._draft)
