@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from logitline_protocol.lines import Done, Error, Token
 from logitline_worker.sampling.grammars import pool
+from logitline_worker.sampling.grammars.channel import Answer, Channel
 from logitline_worker.sampling.grammars.tasks import Compilation
 from tests.support.tiny_model import END_ID
 from tests.support.worker import alone, request, run
@@ -98,3 +99,21 @@ def test_a_reply_outlives_the_processes_of_its_grammar(worker):
 def test_a_slot_is_cancelled_while_it_awaits_its_grammar(worker, step):
     assert run(worker, [LETTERS], cancels={0: step})[0].reason == "cancel"
     assert alone(worker, LETTERS).reason == "length"
+
+
+def test_drafted_tokens_beyond_the_place_where_the_grammar_fails_are_never_sent(worker, monkeypatch):
+    receive = Channel.receive
+
+    def failing(channel, shape):
+        answer = receive(channel, shape)
+        if shape is Answer and answer.position >= place:
+            return replace(answer, position=place, failure="out of fuel")
+        return answer
+
+    monkeypatch.setattr(Channel, "receive", failing)
+    # The last places are near enough to the end for a draft to reach that too.
+    for place in range(20, 30):
+        reply = alone(
+            worker, request([1], 30, grammar_kind="regex", grammar="#+", stop_ids=(END_ID,), min_tokens=30)
+        )
+        assert (len(reply.tokens), reply.reason) == (place, "grammar")
