@@ -107,6 +107,14 @@ OTHER_ROUTES = {
         {"text": "A", "stream": True, "return_logprob": True, "top_logprobs_num": TOP}
         | {"sampling_params": {"max_new_tokens": 100, "ignore_eos": True}},
     ),
+    "heavy regex + n": lambda: (
+        "/v1/completions",
+        {"prompt": "A story:", "n": LIMITS.max_n, "min_tokens": 100, "max_tokens": 100}
+        | {"structured_outputs": {"regex": "([a-z]{1,8} ?){1,300}"}},
+    ),
+    "generate: a regex each": lambda: _generate(
+        sampling_params=[_ONE | {"regex": ".?" * (8000 - n)} for n in range(LIMITS.max_prompts)]
+    ),
     "chat: n + top": lambda: _chat(n=LIMITS.max_n, logprobs=True, top_logprobs=TOP),
     "chat: n + prompt top": lambda: _chat(n=LIMITS.max_n, max_tokens=1, prompt_logprobs=200),
     "score: ids query + items": lambda: _score(ids(LONG), [[token] for token in ids(2048)], [[5, 6]] * 4),

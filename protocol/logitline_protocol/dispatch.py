@@ -5,6 +5,7 @@ from collections import defaultdict
 
 from msgspec.structs import replace
 
+from logitline_protocol.backlog import Backlog
 from logitline_protocol.codec import BeginError, ProtocolError
 from logitline_protocol.engine import Engine, LoadError
 from logitline_protocol.lines import (
@@ -38,11 +39,12 @@ class Dispatcher:
         self._held: dict[tuple[int, int], Begin] = {}
         self._loads: list[tuple[int, Load]] = []
         self._loading = False
+        self._backlog = Backlog()
         self._outbox: defaultdict[int, list[Reply]] = defaultdict(list)
 
     @property
     def busy(self) -> bool:
-        return self._engine.busy or bool(self._loads)
+        return self._engine.busy or bool(self._loads or self._backlog)
 
     def status(self) -> Status:
         """Safe in any thread."""
@@ -90,7 +92,7 @@ class Dispatcher:
 
     def advance(self) -> None:
         """One step of the engine or, once it is idle, one LOAD."""
-        if self._engine.busy:
+        if self._engine.busy or self._backlog:
             self._step()
         elif self._loads:
             self._load(*self._loads.pop(0))
@@ -135,7 +137,7 @@ class Dispatcher:
             self._engine.stop(self._slots[connection][slot])
 
     def _step(self) -> None:
-        for line in self._engine.step():
+        for line in self._backlog.exchange(self._engine.step() if self._engine.busy else []):
             number = line.slot
             if owner := self._owners.get(number):
                 connection, line.slot = owner
