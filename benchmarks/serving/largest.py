@@ -1,14 +1,16 @@
 """The largest request that is allowed on each axis, and on pairs of axes, each beside a stream.
 
-python -m benchmarks.serving.largest [--only WORD]
+python -m benchmarks.serving.largest [--only REGEX]
 
 A case passes if the stream never waits a second, no replica restarts, and the router grows by at most 100 MB
 more than the body and the reply. Router and worker run under a cap on their memory. Some of these requests
-are days of work, so the client hangs up after `--seconds`, and then nothing is allowed for a reply.
+are days of work, so the client hangs up after `--seconds`, and then nothing is allowed for a reply. Those
+with the largest replies are always read to their end.
 """
 
 import http.client
 import json
+import re
 import resource
 import subprocess
 import tempfile
@@ -30,6 +32,7 @@ LONGEST_GAP = 1.0
 ALLOWANCE, KEPT = 100e6, 10e6
 ROUTER_CAP, WORKER_CAP = 2**30, 3 * 2**30
 KV_TOKENS = 32_768
+WHOLE = {"context + prompt top", "packed prompt top + context", "n + top", "beams + top"}
 
 
 def connect(server, timeout):
@@ -127,7 +130,9 @@ def main(model: str = DEFAULT_MODEL, only: list[str] = [], seconds: float = 5, w
     pairs = [names for count in (1, 2) for names in combinations(AXES, count) if set(names) not in CONFLICTS]
     cases = {" + ".join(names): partial(request_for, names) for names in pairs} | OTHER_ROUTES
     # With the long prompt in the cache, a few seconds reach the part in which these cases differ.
-    names = sorted((name for name in cases if not only or any(word in name for word in only)), key=_is_long)
+    names = sorted(
+        (name for name in cases if not only or any(re.search(word, name) for word in only)), key=_is_long
+    )
     failed = []
     with running_worker(model) as address:
         while names:
@@ -138,8 +143,10 @@ def main(model: str = DEFAULT_MODEL, only: list[str] = [], seconds: float = 5, w
                 # A router that has kept memory from one case could hide what the next one takes.
                 while names and memory_bytes(router, "VmRSS") < first_size + KEPT:
                     if warm and _is_long(names[0]):
-                        complete(server, request_for(["context"])[1] | {"max_tokens": 1})
-                    if not measure(server, names[0], *cases[names[0]](), seconds):
+                        complete(server, request_for(["context"])[1])
+                    if not measure(
+                        server, names[0], *cases[names[0]](), 900 if names[0] in WHOLE else seconds
+                    ):
                         failed.append(names[0])
                     del names[0]
     print(f"failed: {', '.join(failed) or 'none'}")

@@ -1,4 +1,4 @@
-"""Spreads a burst of lines over steps. A beam search's results, or a cached prompt's scores, come all at once."""
+"""Spreads a burst of lines over steps, such as the results of a beam search."""
 
 from collections import defaultdict, deque
 

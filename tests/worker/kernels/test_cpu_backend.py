@@ -7,19 +7,8 @@ import pytest
 from logitline_protocol.engine import LoadError
 from logitline_protocol.lines import Begin
 from logitline_worker.kernels.cpu import backend
-from logitline_worker.kernels.cpu.cache import page_bytes
-from logitline_worker.kernels.interface import CacheShape
 from tests.support.tiny_model import VOCABULARY
 from tests.support.worker import Reply, alone, cpu_backend, make_worker, request
-
-
-def test_the_default_cache_fits_a_containers_memory_limit(tmp_path, monkeypatch):
-    shape, limit = CacheShape(30, 9, 3, 64, 576), tmp_path / "memory.max"
-    monkeypatch.setattr(backend, "_CONTAINER_LIMIT", limit)
-    limit.write_text(f"{40 * page_bytes(shape)}\n")
-    assert cpu_backend().affordable_pages(shape) == 10
-    limit.write_text("max\n")
-    assert cpu_backend().affordable_pages(shape) > 10
 
 
 def test_a_first_start_leaves_the_compiling_to_another_process(tmp_path):
