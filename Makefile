@@ -23,7 +23,7 @@ test: .venv/installed-dev
 
 test-gpu: export TRITON_INTERPRET = 0
 test-gpu: .venv/installed-dev
-	$(BIN)/pytest tests/worker/cuda --ignore tests/worker/cuda/test_compilation.py
+	$(BIN)/pytest tests/worker/backends/cuda --ignore tests/worker/backends/cuda/test_compilation.py
 	$(BIN)/python -m benchmarks.gpu.speed $(ARGS)
 
 lint: .venv/installed-dev

@@ -16,12 +16,12 @@ import typer
 from numba import njit
 
 from logitline_protocol.lines import Params
-from logitline_worker.kernels.cpu import simd
-from logitline_worker.kernels.cpu.backend import CpuBackend
-from logitline_worker.kernels.cpu.host import WIDE_REGISTERS
-from logitline_worker.kernels.cpu.memory import address, allocate
-from logitline_worker.kernels.interface import Attention, Span
-from logitline_worker.model.checkpoint import Checkpoint
+from logitline_worker.backends.cpu import simd
+from logitline_worker.backends.cpu.backend import CpuBackend
+from logitline_worker.backends.cpu.host import WIDE_REGISTERS
+from logitline_worker.backends.cpu.memory import address, allocate
+from logitline_worker.backends.interface import Attention, Span
+from logitline_worker.checkpoint.checkpoint import Checkpoint
 from logitline_worker.model.weights import load_weights
 from logitline_worker.progress import report
 from logitline_worker.sampling.pick import Draw, Pick, Report

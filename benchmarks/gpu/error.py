@@ -8,7 +8,7 @@ import typer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from logitline_protocol.options import exit_on_setup_error
-from logitline_worker.kernels.cuda.backend import CudaBackend
+from logitline_worker.backends.cuda.backend import CudaBackend
 from logitline_worker.progress import report
 from tests.support.worker import ask, make_worker
 

@@ -3,7 +3,7 @@
 import torch
 from msgspec.structs import replace
 
-from logitline_worker.kernels.interface import Norm
+from logitline_worker.backends.interface import Norm
 from logitline_worker.model.config import Architecture, Rope
 from logitline_worker.model.weights import Layer, ModelWeights
 

@@ -15,8 +15,8 @@ from benchmarks.gpu.random_model import QWEN3_8B, random_weights
 from benchmarks.gpu.stock import StockModel
 from logitline_protocol.lines import Params
 from logitline_protocol.options import exit_on_setup_error
-from logitline_worker.kernels.cuda.backend import CudaBackend
-from logitline_worker.kernels.interface import Span
+from logitline_worker.backends.cuda.backend import CudaBackend
+from logitline_worker.backends.interface import Span
 from logitline_worker.model.transformer import Transformer
 from logitline_worker.progress import report
 from logitline_worker.sampling.pick import Draw, Pick, Report

@@ -13,7 +13,7 @@ import typer
 from benchmarks.serving.load import forget_peak, memory_bytes, seconds_for, worker_megabytes
 from logitline.config import DEFAULT_MODEL
 from logitline_protocol.lines import Params
-from logitline_worker.kernels.cpu.backend import CpuBackend
+from logitline_worker.backends.cpu.backend import CpuBackend
 from logitline_worker.sampling.pick import Draw, Pick, Report
 from logitline_worker.sampling.selection import build_table
 from tests.support.server import serve

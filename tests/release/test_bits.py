@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from logitline_worker.devices import open_backend
+from logitline_worker.backends.devices import open_backend
 from tests.release.checkpoints import CONFIGS, END_ID, VOCABULARY, WEIGHT_TYPES, hashes, write_checkpoint
 from tests.release.pins import Pins, digest
 from tests.support.worker import ask, make_worker, request, run

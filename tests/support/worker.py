@@ -7,9 +7,9 @@ import msgspec
 
 from logitline_protocol.lines import Beam, Begin, Done, Error, Logprob, Params, PromptLogprob, Token
 from logitline_protocol.slot import SlotState
-from logitline_worker.kernels.cpu.backend import CpuBackend
-from logitline_worker.model.checkpoint import Checkpoint
-from logitline_worker.worker import Settings, Worker
+from logitline_worker.backends.cpu.backend import CpuBackend
+from logitline_worker.checkpoint.checkpoint import Checkpoint
+from logitline_worker.engine.worker import Settings, Worker
 
 
 @dataclass

@@ -110,8 +110,8 @@ def test_speculation_saves_steps_and_changes_nothing(tiny, mode, loop):
 def test_nan_left_in_a_recycled_page_reaches_no_other_request(tiny):
     begin = request(range(45), 20, seed=1, logprobs=1, prompt_logprobs=1)
     worker = make_worker(tiny)
-    cache = worker._runner._cache
-    cache.kv[:] = cache.stash[:] = float("nan")
+    for units in worker._runner._cache.units.values():
+        units[:] = float("nan")
     assert run(worker, [begin]) == solo_replies(tiny, [begin])
 
 
@@ -119,7 +119,7 @@ def test_nan_left_in_a_recycled_page_reaches_no_other_request(tiny):
     "preamble",
     [
         "import os; os.environ['NUMBA_CPU_NAME'] = 'generic'",
-        "from logitline_worker.kernels.cpu import host; host.WIDE_REGISTERS = not host.WIDE_REGISTERS",
+        "from logitline_worker.backends.cpu import host; host.WIDE_REGISTERS = not host.WIDE_REGISTERS",
     ],
     ids=["no vector extensions", "the other tile shape"],
 )

@@ -67,10 +67,10 @@ def worker(
         specs = _processor_specs(processor or [])
         # The kernels have their own threads, and idle pools would only compete with them.
         os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
-        from logitline_worker.devices import open_backend
-        from logitline_worker.model.checkpoint import Checkpoint
+        from logitline_worker.backends.devices import open_backend
+        from logitline_worker.checkpoint.checkpoint import Checkpoint
+        from logitline_worker.engine.worker import Settings, Worker
         from logitline_worker.sampling.processors import load_processors
-        from logitline_worker.worker import Settings, Worker
 
         settings = Settings(
             slots, context, kv_tokens, step_tokens, speculation, weight_version, load_processors(specs)

@@ -2,7 +2,8 @@
 
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 _SECONDS_BETWEEN_LINES = 2
 
@@ -11,12 +12,16 @@ def report(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-def track(count: int, what: str) -> Iterator[int]:
-    """range(count), saying now and then how far it is."""
+@contextmanager
+def tracking(what: str) -> Iterator[Callable[[float], None]]:
+    """Gives the function that takes the share that is done, and says it now and then."""
     due = 0.0
-    for index in range(count):
+
+    def advance(share: float) -> None:
+        nonlocal due
         if time.monotonic() >= due:
-            report(f"{what}: {100 * index // count}%")
+            report(f"{what}: {int(100 * share)}%")
             due = time.monotonic() + _SECONDS_BETWEEN_LINES
-        yield index
+
+    yield advance
     report(f"{what}: done")

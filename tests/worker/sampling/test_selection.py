@@ -9,7 +9,7 @@ import torch
 
 from logitline_protocol.lines import Params
 from logitline_protocol.shared import shared
-from logitline_worker.kernels.picks import MAX_TOP, MIX_FIRST, MIX_SECOND
+from logitline_worker.backends.picks import MAX_TOP, MIX_FIRST, MIX_SECOND
 from logitline_worker.sampling import sampler
 from logitline_worker.sampling.pick import Draw, Pick, Report, SlotError
 from logitline_worker.sampling.sampler import Sampler

@@ -5,9 +5,9 @@ all but their last page, and are queued, batched and evicted like any other work
 """
 
 from logitline_protocol.lines import Beam, Begin, Logprob, SlotLine, Token
+from logitline_worker.backends.picks import MAX_TOP
 from logitline_worker.jobs.beam_search import BeamSearch
 from logitline_worker.jobs.job import Job
-from logitline_worker.kernels.picks import MAX_TOP
 from logitline_worker.sampling.pick import Outcome, Pick, Picked, Report, SlotError
 from logitline_worker.scheduling.scheduler import Scheduler, Work
 from logitline_worker.scheduling.sequence import Sequence

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from logitline_protocol.lines import Params
 from logitline_protocol.shared import derived
-from logitline_worker.kernels.picks import EDIT
+from logitline_worker.backends.picks import EDIT
 from logitline_worker.sampling.grammars.tasks import Grammar
 from logitline_worker.sampling.pick import DenseBias, Draw, Pick, Report
 from logitline_worker.sampling.processors import BoundProcessor

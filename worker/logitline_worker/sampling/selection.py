@@ -9,8 +9,8 @@ from torch import Tensor
 
 from logitline_protocol.lines import Params, Scores
 from logitline_protocol.shared import derived
-from logitline_worker.kernels import picks as flat
-from logitline_worker.kernels.interface import Backend
+from logitline_worker.backends import picks as flat
+from logitline_worker.backends.interface import Backend
 from logitline_worker.sampling.pick import Draw, Outcome, Pick, Picked, Report, SlotError, inverse_temperature
 
 _MODES = {"raw": flat.RAW, "scaled": flat.SCALED, "processed": flat.PROCESSED}

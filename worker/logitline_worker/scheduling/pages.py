@@ -11,16 +11,10 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from logitline_protocol.lines import Scores
-
-PAGE_SIZE = 32
+from logitline_worker.backends.interface import PageCopy
+from logitline_worker.graph.state import PAGE_SIZE, pages_for
 
 _tokens_of = attrgetter("tokens")
-
-
-class PageCopy(NamedTuple):
-    source: int
-    target: int
-    positions: int
 
 
 class KeptScores(NamedTuple):
@@ -44,10 +38,6 @@ class Claim(NamedTuple):
     pages: list[Page]
     cached: int  # positions that need no computing, once `copy` is done
     copy: PageCopy | None
-
-
-def pages_for(positions: int) -> int:
-    return -(-positions // PAGE_SIZE)
 
 
 def _common_length(first: tuple[int, ...], second: tuple[int, ...]) -> int:

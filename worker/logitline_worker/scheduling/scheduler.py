@@ -3,7 +3,9 @@
 from collections import deque
 from dataclasses import dataclass, field
 
-from logitline_worker.scheduling.pages import PAGE_SIZE, PageCopy, PagePool, pages_for
+from logitline_worker.backends.interface import PageCopy
+from logitline_worker.graph.state import PAGE_SIZE, pages_for
+from logitline_worker.scheduling.pages import PagePool
 from logitline_worker.scheduling.sequence import Sequence
 
 # A sequence waits a step for another's prefix if that saves it at least this many positions.
@@ -19,7 +21,7 @@ class Budget:
     slots: int  # sequences that run at once
     step_tokens: int  # prompt positions a step
     cheap_rows: int  # drafts fill a step up to this many rows
-    attended: int = 2**16  # cached positions that a step's generating sequences read, all together
+    attended: int = 2**31  # cached positions that a step's generating sequences read, all together
 
     @property
     def rows(self) -> int:

@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 
 from logitline_protocol.lines import Scores
+from logitline_worker.graph.state import PAGE_SIZE
 from logitline_worker.scheduling.drafts import Drafter
-from logitline_worker.scheduling.pages import PAGE_SIZE, KeptScores, Page
+from logitline_worker.scheduling.pages import KeptScores, Page
 
 
 @dataclass(eq=False, slots=True)

@@ -1,0 +1,36 @@
+import mmap
+
+import pytest
+
+from logitline_protocol.engine import LoadError
+from logitline_worker.backends.cpu import backend, memory
+from logitline_worker.graph.ops import Embed
+from logitline_worker.graph.values import Graph
+from logitline_worker.graph.weight import Weight
+
+
+def test_a_kernel_without_huge_pages_gives_ordinary_ones(monkeypatch):
+    monkeypatch.setattr(
+        mmap, "MADV_HUGEPAGE", 999, raising=False
+    )  # unknown advice, as it is to such a kernel
+    assert not memory.allocate((4,), "int32", huge=True).any()
+
+
+def test_memory_that_cannot_be_had_is_one_line():
+    with pytest.raises(LoadError, match="--kv-tokens"):
+        memory.reserve(2**60, huge=True)
+
+
+@pytest.mark.parametrize(("usable", "mappable", "gibibytes"), [(64, None, 4), (8, None, 2), (64, 3, 1)])
+def test_the_default_cache_keeps_within_the_limits(monkeypatch, usable, mappable, gibibytes):
+    monkeypatch.setattr(backend, "usable_memory", lambda: usable << 30)
+    monkeypatch.setattr(backend, "mappable_memory", lambda: mappable and mappable << 30)
+    assert backend.CpuBackend.cache_bytes(None, Graph()) == gibibytes << 30
+
+
+def test_weights_that_cannot_fit_are_refused_without_reading_them(monkeypatch):
+    monkeypatch.setattr(backend, "usable_memory", lambda: 8 << 30)
+    graph = Graph()
+    graph.add(Embed(Weight((2**16, 2**15), 32, None)))
+    with pytest.raises(LoadError, match=r"take 8.0 GiB, which does not fit the 8.0 GiB"):
+        backend.CpuBackend.cache_bytes(None, graph)

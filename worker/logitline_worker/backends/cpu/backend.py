@@ -1,0 +1,95 @@
+"""The back end on the CPU."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from torch import Tensor
+
+from logitline_protocol.engine import LoadError
+from logitline_protocol.machine import mappable_memory, usable_memory
+from logitline_worker.backends.cpu import select
+from logitline_worker.backends.cpu.build import Kernels
+from logitline_worker.backends.cpu.cache import CpuCache, unit_bytes
+from logitline_worker.backends.cpu.kernel import pack
+from logitline_worker.backends.cpu.memory import address
+from logitline_worker.backends.cpu.model import RECORDERS, CpuModel, kernels_for
+from logitline_worker.backends.cpu.program import Holdings, buffer
+from logitline_worker.backends.cpu.simd import LANES
+from logitline_worker.backends.cpu.team import Team
+from logitline_worker.backends.cpu.weights import stored_bytes
+from logitline_worker.backends.interface import Capacity
+from logitline_worker.backends.passes import Layout, Passes, refuse_missing, refuse_ragged, split
+from logitline_worker.backends.picks import RESULT, TOP, PickResults, PickTable
+from logitline_worker.graph.values import Graph
+
+_MOST_CACHE_BYTES = 4 << 30
+_OWN_BYTES = 500 << 20  # of a worker without weights and cache
+
+
+class CpuBackend:
+    # Raise the number with any change to an order of operations, here or in the sampler.
+    identity = "cpu-1 float32"
+    step_tokens = 264
+    cheap_rows = 8
+    attended = 2**16
+
+    def __init__(self, threads: int, report: Callable[[str], None]) -> None:
+        self.kernels = Kernels(report, [select.KERNEL])
+        self.team = Team(threads, self.kernels.lead, self.kernels.help)
+        self.team.reserve_scratch(select.SCRATCH_FLOATS)
+        self._select_job = np.zeros(1, select.KERNEL.job)
+        job = address(self._select_job)
+        self._select_task = np.array([[self.kernels.address(select.KERNEL), job, 0, job, 1]], np.int64)
+
+    @property
+    def compilations(self) -> int:
+        return self.kernels.counter.count
+
+    def prepare(self, graph: Graph) -> Passes:
+        passes = split(graph, frees_windows=False)
+        refuse_missing(passes, RECORDERS, "the CPU back end")
+        refuse_ragged(graph, LANES)
+        return passes
+
+    def bytes_of(self, layout: Layout) -> Capacity:
+        return unit_bytes(layout)
+
+    def cache_bytes(self, graph: Graph) -> int:
+        weights, memory = sum(map(stored_bytes, graph.weights)), usable_memory()
+        if weights + _OWN_BYTES > memory:
+            raise LoadError(
+                f"this model's weights take {weights / 2**30:.1f} GiB, which does not fit "
+                f"the {memory / 2**30:.1f} GiB of memory here: choose a smaller one"
+            )
+        size = min(memory // 4, _MOST_CACHE_BYTES, (memory - weights - _OWN_BYTES) * 3 // 4)
+        if (mappable := mappable_memory()) is not None:
+            # Buffers, threads and the weights of an update are yet to come.
+            size = min(size, max(mappable - weights, 0) // 3)
+        return size
+
+    def cache(self, layout: Layout, capacity: Capacity) -> CpuCache:
+        return CpuCache(layout, capacity)
+
+    def compile(
+        self, passes: Passes, cache: CpuCache, rows: int, context: int, progress: Callable[[float], None]
+    ) -> CpuModel:
+        self.kernels.load(kernels_for(passes))
+        return CpuModel(passes, Holdings(self.kernels, self.team, cache, context), rows, progress)
+
+    def buffer(self, rows: int, width: int) -> Tensor:
+        return buffer(rows, width)
+
+    def select(self, logits: Tensor, table: PickTable) -> PickResults:
+        count = len(table.picks)
+        results, top = np.zeros(count, RESULT), np.zeros(table.top_total, TOP)
+        named, unedited = np.zeros(len(table.named_ids), np.float32), np.empty(len(table.edits), np.float32)
+        asked = {name: getattr(table, name) for name in ("picks", "edits", "masks", "named_ids")}
+        found = {"results": results, "top": top, "named_logprobs": named, "unedited": unedited}
+        self._select_job[:] = pack(
+            select.KERNEL.job, count=count, logits=logits, size=logits.shape[1], **asked, **found
+        )
+        self.team.run(self._select_task)
+        return PickResults(results, top, named)
+
+    def collect(self, selections: Sequence[PickResults]) -> list[PickResults]:
+        return list(selections)

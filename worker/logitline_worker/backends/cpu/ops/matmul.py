@@ -1,0 +1,170 @@
+"""out[rows, outputs] = finish(x[rows, inputs] @ weights + bias).
+
+Each output is one chain of FMAs over the inputs in order, from 0; then the bias is added. An item
+is one block of rows by one panel.
+"""
+
+import torch
+from torch import Tensor
+
+from logitline_worker.backends.cpu.activations import ACTIVATION, IDENTITY, activate, activation_fields, gate
+from logitline_worker.backends.cpu.kernel import Kernel, job_type
+from logitline_worker.backends.cpu.memory import CACHE_LINE
+from logitline_worker.backends.cpu.program import Program, interleaved
+from logitline_worker.backends.cpu.rows import ROW_BLOCK
+from logitline_worker.backends.cpu.simd import (
+    LANES,
+    Pointer,
+    Record,
+    Vec,
+    address_of,
+    floats,
+    fma,
+    inline,
+    int32s,
+    load,
+    prefetch,
+    routine,
+    splat,
+    store,
+)
+from logitline_worker.backends.cpu.tile import PANEL, multiply
+from logitline_worker.backends.cpu.weights import (
+    PACKED,
+    UNIT,
+    UNIT_BYTES,
+    WEIGHTS,
+    first_escape,
+    high_outputs,
+    low_outputs,
+    panel_address,
+    unpack,
+    unpack_unit,
+    widen,
+)
+from logitline_worker.backends.fusion import Matmul
+from logitline_worker.graph.values import Value
+
+# Inputs unpacked at a time. A few rows want them in the L1 cache, as words; many rows want long chains, and
+# floats that they need not widen tile by tile.
+_SHALLOW, _DEEP, _FEW_ROWS = 192, 768, 36
+_STREAM_AHEAD = 2048
+SCRATCH_FLOATS = (_DEEP + ROW_BLOCK) * PANEL
+
+
+@inline
+def _add_input(x: float, words: Vec, low: Vec, high: Vec) -> tuple[Vec, Vec]:
+    return fma(x, low_outputs(words), low), fma(x, high_outputs(words), high)
+
+
+@inline
+def _one_row(weights: Record, panel: int, x: Pointer, sums: Pointer) -> None:
+    """The same chains with the weights unpacked in registers, which a lone row cannot share."""
+    low = high = splat(0.0)
+    base, escape = int32s(weights.bases)[panel], first_escape(weights, panel)
+    units = weights.inputs // UNIT
+    for unit in range(units):
+        for line in range(0, UNIT_BYTES, CACHE_LINE):
+            prefetch(weights.data + (panel * units + unit) * UNIT_BYTES + _STREAM_AHEAD + line)
+        a, b, c, d, escape = unpack_unit(weights, panel * units + unit, base, escape)
+        low, high = _add_input(x[UNIT * unit], a, low, high)
+        low, high = _add_input(x[UNIT * unit + 1], b, low, high)
+        low, high = _add_input(x[UNIT * unit + 2], c, low, high)
+        low, high = _add_input(x[UNIT * unit + 3], d, low, high)
+    store(sums, low)
+    store(sums + LANES, high)
+
+
+@routine
+def _finish(job: Record, panel: int, first: int, count: int, sums: Pointer, out: Pointer) -> None:
+    stride, onto_stride = job.out_stride, job.onto_stride
+    bias = floats(job.bias) + panel * PANEL
+    low_bias, high_bias = load(bias), load(bias + LANES)
+    if job.gated:
+        for row in range(count):
+            low, high = load(sums + row * PANEL) + low_bias, load(sums + row * PANEL + LANES) + high_bias
+            store(out + row * stride, gate(job.activation, low, high))
+        return
+    activated, add = job.activation.kind != IDENTITY, job.onto != 0
+    onto = floats(job.onto) + first * onto_stride + panel * PANEL
+    for row in range(count):
+        low, high = load(sums + row * PANEL) + low_bias, load(sums + row * PANEL + LANES) + high_bias
+        if activated:
+            low, high = activate(job.activation, low), activate(job.activation, high)
+        if add:
+            low, high = load(onto + row * onto_stride) + low, load(onto + row * onto_stride + LANES) + high
+        store(out + row * stride, low)
+        store(out + row * stride + LANES, high)
+
+
+@inline
+def _many_rows(job: Record, panel: int, count: int, x: Pointer, sums: Pointer, scratch: Pointer) -> None:
+    weights, stride = job.weights, job.x_stride
+    chunk = _SHALLOW if count <= _FEW_ROWS else _DEEP
+    escape, words = first_escape(weights, panel), int32s(address_of(scratch))
+    for start in range(0, weights.inputs, chunk):
+        depth = min(chunk, weights.inputs - start)
+        ahead = panel_address(weights, panel, start + depth)
+        following = min(chunk, weights.inputs - (start + depth) % weights.inputs)
+        size = panel_address(weights, panel, start + depth + following) - ahead
+        if weights.bits == PACKED and count <= _FEW_ROWS:
+            escape = unpack(weights, panel, start, depth, escape, words, ahead)
+            fetched = min(depth // UNIT * CACHE_LINE, size)
+            ahead, size = ahead + fetched, size - fetched
+            multiply(count, x + start, stride, words, depth, sums, PANEL, start == 0, ahead, size)
+        else:
+            values, escape = widen(weights, panel, start, depth, escape, scratch)
+            multiply(count, x + start, stride, values, depth, sums, PANEL, start == 0, ahead, size)
+
+
+def matmul(job: Record, rows: Record, item: int, scratch: Pointer) -> None:
+    block, panel = divmod(item, job.panels)
+    first = rows.count * block // rows.blocks
+    count = rows.count * (block + 1) // rows.blocks - first
+    width = LANES if job.gated else PANEL
+    x = floats(job.x) + first * job.x_stride
+    out = floats(job.out) + first * job.out_stride + panel * width
+    for row in range(count):
+        prefetch(address_of(out + row * job.out_stride))
+        prefetch(address_of(out + row * job.out_stride + (width - 1)))
+    sums = scratch + _DEEP * PANEL
+    if count == 1 and job.weights.bits == PACKED:
+        _one_row(job.weights, panel, x, sums)
+    else:
+        _many_rows(job, panel, count, x, sums, scratch)
+    _finish(job, panel, first, count, sums, out)
+
+
+_MATMUL = Kernel(
+    matmul,
+    job_type(
+        "panels bias gated x x_stride onto onto_stride out out_stride", weights=WEIGHTS, activation=ACTIVATION
+    ),
+)
+
+
+def padded_bias(bias: Tensor, *, gated: bool) -> Tensor:
+    return torch.nn.functional.pad((interleaved(bias) if gated else bias).float(), (0, -len(bias) % PANEL))
+
+
+def _record(program: Program, op: Matmul, out: Value) -> None:
+    program.holdings.team.reserve_scratch(SCRATCH_FLOATS)
+    panels = program.holdings.panels(op.weight, gated=op.gated)
+    bias = program.holdings.constant(op.bias)
+    program.add(
+        _MATMUL,
+        "blocks",
+        panels.count,
+        weights=panels.fields,
+        panels=panels.count,
+        bias=padded_bias(torch.zeros(op.weight.shape[0]) if bias is None else bias, gated=op.gated),
+        activation=activation_fields(op.activation),
+        gated=op.gated,
+        x=program[op.x],
+        onto=program[op.onto],
+        out=program[out],
+    )
+
+
+KERNELS = [_MATMUL]
+RECORDERS = {Matmul: _record}

@@ -1,0 +1,69 @@
+"""The rows of one run, as the kernels read them."""
+
+from collections.abc import Sequence
+from itertools import accumulate, chain, islice
+
+import numpy as np
+
+from logitline_worker.backends.cpu.kernel import job_type
+from logitline_worker.backends.cpu.memory import address
+from logitline_worker.backends.cpu.simd import Record, inline, int32s
+from logitline_worker.backends.interface import Span
+from logitline_worker.graph.state import PAGE_SIZE, pages_for
+
+ROW_GROUP = 8  # rows in one item of a row-wise kernel
+ROW_BLOCK = 132  # most rows in one item of a matmul: their inputs should stay in the L2 cache
+
+ROWS = job_type(
+    # The numbers of rows and spans, and of items: of a row-wise kernel, a matmul's row blocks, and
+    # attention's tiles, which are consecutive rows of one span.
+    "count spans groups blocks tiles "
+    # For each row. Its page table starts at that place of `tables`, and of `window_tables`.
+    "tokens positions table_starts tables window_tables "
+    # The first row of each tile and of each span, and then `count`. And each span's Carry.
+    "tile_starts span_starts carries"
+)
+_ARRAYS = (ROWS.names or ())[5:]
+
+
+class Rows:
+    """A ROWS record at a fixed address, refilled for each run."""
+
+    def __init__(self, tile_rows: int) -> None:
+        self.record = np.zeros(1, ROWS)
+        self._tile_rows = tile_rows
+        self._numbers = np.empty(0, np.int32)
+
+    def fill(self, spans: Sequence[Span]) -> None:
+        lists: dict[str, list[int]] = {name: [] for name in _ARRAYS}
+        tokens, positions, table_starts, tables, window_tables, tile_starts, span_starts, carries = (
+            lists.values()
+        )
+        for start, ids, pages, window_pages, carry in spans:
+            span_starts.append(len(tokens))
+            tile_starts += range(len(tokens), len(tokens) + len(ids), self._tile_rows)
+            tokens += ids
+            positions += range(start, start + len(ids))
+            table_starts += [len(tables)] * len(ids)
+            tables += pages[: pages_for(start + len(ids))]
+            window_tables += window_pages[: pages_for(start + len(ids))]
+            carries += carry
+        count = len(tokens)
+        sizes = (count, len(spans), -(-count // ROW_GROUP), -(-count // ROW_BLOCK), len(tile_starts))
+        tile_starts.append(count)
+        span_starts.append(count)
+        self._numbers = np.array([*chain.from_iterable(lists.values())], np.int32)
+        places = accumulate((4 * len(each) for each in lists.values()), initial=address(self._numbers))
+        self.record[0] = (*sizes, *islice(places, len(lists)))
+
+
+@inline
+def rows_of_group(rows: Record, group: int) -> range:
+    return range(group * ROW_GROUP, min((group + 1) * ROW_GROUP, rows.count))
+
+
+@inline
+def page_of(rows: Record, tables: int, row: int, position: int) -> int:
+    """The page that holds `position` in the sequence of `row`, by the rows' `tables` or `window_tables`."""
+    page: int = int32s(tables)[int32s(rows.table_starts)[row] + position // PAGE_SIZE]
+    return page

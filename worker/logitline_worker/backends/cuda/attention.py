@@ -1,0 +1,165 @@
+"""Causal attention over the paged cache, the same for a prompt's rows and a generated one.
+
+Positions are dealt to SPLITS sums in stripes of 256, by absolute position, so that one long sequence
+can use many multiprocessors. Each sum is an online softmax over its blocks of KEYS positions, in
+order; a block that a row cannot see leaves its sum as it was. `merge` then adds a row's sums.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from logitline_worker.backends.cuda.heads import cache_offset
+from logitline_worker.backends.cuda.rows import (
+    LAST_POSITION,
+    POSITION,
+    ROW_COUNT,
+    TILE_COUNT,
+    TILE_PAGES,
+    TILE_ROWS,
+    TILE_START,
+    field,
+)
+from logitline_worker.backends.cuda.rowwise import own_tile
+from logitline_worker.backends.interface import CacheShape
+from logitline_worker.graph.state import PAGE_SIZE
+
+SPLITS = tl.constexpr(8)
+_STRIPE = tl.constexpr(256)
+_PAGE = tl.constexpr(PAGE_SIZE)
+_NO_PEAK = tl.constexpr(-1e30)  # finite, so that the difference of two is no NaN
+
+
+class AttentionTile(NamedTuple):
+    """One for a model and compute type, because its shape decides the order of the softmax's sums."""
+
+    queries: int  # the heads that share a key head, of as many consecutive rows as fit
+    keys: int
+    columns: int
+    rows: int
+    scale: float  # for exp2
+
+
+def attention_tile(shape: CacheShape, dtype: torch.dtype) -> AttentionTile:
+    group, columns = shape.heads // shape.kv_heads, triton.next_power_of_2(shape.head_size)
+    # Larger ones would outgrow the registers or the shared memory.
+    side = 16 if dtype == torch.float32 else 64 if columns <= 128 else 32
+    queries = max(side, triton.next_power_of_2(group))
+    return AttentionTile(
+        queries, side, columns, queries // group, math.log2(math.e) / math.sqrt(shape.head_size)
+    )
+
+
+@triton.jit
+def _own_blocks(blocks: tl.tensor, split: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
+    """How many of a sequence's first `blocks` are dealt to `split`, RUN at a time."""
+    return blocks // (RUN * SPLITS) * RUN + tl.minimum(
+        tl.maximum(blocks % (RUN * SPLITS) - split * RUN, 0), RUN
+    )
+
+
+@triton.jit
+def _positions(block: tl.tensor, split: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
+    own = block * KEYS + tl.arange(0, KEYS)
+    return (own // _STRIPE * SPLITS + split) * _STRIPE + own % _STRIPE
+
+
+@triton.jit
+def _pages(table: tl.tensor, positions: tl.tensor, end: tl.tensor) -> tl.tensor:
+    return tl.load(table + positions // _PAGE, mask=positions < end, other=0)
+
+
+@triton.jit
+def attend(
+    rows: tl.tensor,
+    queries: tl.tensor,  # [row, head, WIDTH]
+    keys: tl.tensor,
+    values: tl.tensor,
+    sums: tl.tensor,  # [row, head, split, WIDTH]
+    scales: tl.tensor,  # [row, head, split, 2]: the highest score, and the total weight relative to it
+    scale: tl.tensor,
+    WINDOW: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    WIDTH: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    RUN: tl.constexpr = _STRIPE // KEYS
+    lane, column = tl.arange(0, QUERIES), tl.arange(0, COLUMNS)[None, :]
+    splits = tl.minimum(tl.load(rows + LAST_POSITION).to(tl.int32) // _STRIPE + 1, SPLITS)
+    items = tl.load(rows + TILE_COUNT).to(tl.int32) * KV_HEADS * splits
+    for item in range(tl.program_id(0), items, tl.num_programs(0)):
+        split, head, tile = item % splits, item // splits % KV_HEADS, item // splits // KV_HEADS
+        start, count = field(rows, tile, TILE_START), field(rows, tile, TILE_ROWS).to(tl.int32)
+        first = field(rows, start, POSITION).to(tl.int32)
+        end = first + count
+        if split * _STRIPE < end:
+            table = field(rows, tile, TILE_PAGES).to(tl.pointer_type(tl.int32))
+            live, position = lane // GROUP < count, (first + lane // GROUP)[:, None]
+            index = ((start + lane // GROUP) * KV_HEADS + head) * GROUP + lane % GROUP
+            inside = live[:, None] & (column < WIDTH)
+            query = tl.load(queries + index[:, None] * WIDTH + column, mask=inside, other=0)
+
+            peak = tl.full((QUERIES,), _NO_PEAK, tl.float32)
+            weight = tl.full((QUERIES,), 0, tl.float32)
+            total = tl.full((QUERIES, COLUMNS), 0, tl.float32)
+            skipped = 0
+            if WINDOW:
+                skipped = _own_blocks(tl.maximum(first - WINDOW + 1, 0) // KEYS, split, RUN)
+            # Looked up a block ahead, or the compiler could not load the next keys while it works on these.
+            pages = _pages(table, _positions(skipped, split, KEYS), end)
+            for block in range(skipped, _own_blocks((end + KEYS - 1) // KEYS, split, RUN)):
+                seen = _positions(block, split, KEYS)
+                offset = cache_offset(pages, head, seen, KV_HEADS, WIDTH)[:, None] + column
+                pages = _pages(table, _positions(block + 1, split, KEYS), end)
+                # What lies past the end is never loaded: a recycled page may hold anything.
+                stored = (seen < end)[:, None] & (column < WIDTH)
+                key = tl.load(keys + offset, mask=stored, other=0)
+                value = tl.load(values + offset, mask=stored, other=0)
+
+                visible = seen[None, :] <= position
+                if WINDOW:
+                    visible &= seen[None, :] > position - WINDOW
+                scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
+                scores = tl.where(visible, scores, float("-inf"))
+                higher = tl.maximum(peak, tl.max(scores, 1))
+                shares, fade = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
+                weight = weight * fade + tl.sum(shares, 1)
+                total = tl.dot(shares.to(value.dtype), value, total * fade[:, None], input_precision="ieee")
+                peak = higher
+
+            part = index * SPLITS + split
+            tl.store(sums + part[:, None] * WIDTH + column, total, mask=inside)
+            tl.store(scales + part * 2, peak, mask=live)
+            tl.store(scales + part * 2 + 1, weight, mask=live)
+
+
+@triton.jit
+def merge(
+    rows: tl.tensor,
+    sums: tl.tensor,
+    scales: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Over the splits that have begun by the row's own position, whatever else its tile held."""
+    count = tl.load(rows + ROW_COUNT) * HEADS
+    index, column, live = own_tile(count, WIDTH, ROWS, COLUMNS)
+    row, split = index // HEADS, tl.arange(0, SPLITS)[None, :]
+    part, begun = index * SPLITS + split, (index < count) & (split * _STRIPE <= field(rows, row, POSITION))
+    peaks = tl.load(scales + part * 2, mask=begun, other=_NO_PEAK)
+    fades = tl.exp2(peaks - tl.max(peaks, 1, keep_dims=True))
+    weight = tl.sum(fades * tl.load(scales + part * 2 + 1, mask=begun, other=0), 1, keep_dims=True)
+    places = sums + part[:, :, None] * WIDTH + column[:, None, :]
+    totals = tl.load(places, mask=begun[:, :, None] & live[:, None, :], other=0)
+    result = tl.sum(totals * fades[:, :, None], 1) / weight
+    tl.store(out + row * out_stride + index % HEADS * WIDTH + column, result, mask=live)

@@ -1,0 +1,94 @@
+"""Norm and rotate heads before attention. A row of a tile is one head of one position, WIDTH wide."""
+
+import triton
+import triton.language as tl
+
+from logitline_worker.backends.cuda.rows import POSITION, ROW_COUNT, SLOT, field
+from logitline_worker.backends.cuda.rowwise import inverse_rms, own_tile
+from logitline_worker.graph.state import PAGE_SIZE
+
+_PAGE = tl.constexpr(PAGE_SIZE)
+
+
+@triton.jit
+def cache_offset(
+    page: tl.tensor, head: tl.tensor, position: tl.tensor, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """In one layer's keys or values, which may hold more than 2^31 numbers."""
+    return ((page.to(tl.int64) * KV_HEADS + head) * _PAGE + position % _PAGE) * WIDTH
+
+
+@triton.jit
+def _prepared(
+    heads: tl.tensor,
+    column: tl.tensor,
+    live: tl.tensor,
+    position: tl.tensor,
+    rotary: tl.tensor,
+    norm: tl.tensor,
+    epsilon: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    HALF: tl.constexpr = WIDTH // 2
+    across = (column + HALF) % WIDTH
+    x = tl.load(heads + column, mask=live, other=0).to(tl.float32)
+    partner = tl.load(heads + across, mask=live, other=0).to(tl.float32)
+    if norm is not None:
+        scale = inverse_rms(x, epsilon, WIDTH)
+        x = x * scale * tl.load(norm + column, mask=column < WIDTH, other=0)
+        partner = partner * scale * tl.load(norm + across)
+    if rotary is not None:
+        angles = rotary + position * WIDTH + column % HALF
+        x = x * tl.load(angles) + tl.where(column < HALF, -partner, partner) * tl.load(angles + HALF)
+    return x
+
+
+@triton.jit
+def prepare_queries(
+    rows: tl.tensor,
+    qkv: tl.tensor,
+    stride: tl.tensor,
+    rotary: tl.tensor,
+    norm: tl.tensor,
+    epsilon: tl.tensor,
+    queries: tl.tensor,
+    HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    index, column, live = own_tile(tl.load(rows + ROW_COUNT) * HEADS, WIDTH, ROWS, COLUMNS)
+    row = index // HEADS
+    heads = qkv + row * stride + index % HEADS * WIDTH
+    query = _prepared(heads, column, live, field(rows, row, POSITION), rotary, norm, epsilon, WIDTH)
+    tl.store(queries + index * WIDTH + column, query, mask=live)
+
+
+@triton.jit
+def store_kv(
+    rows: tl.tensor,
+    kv: tl.tensor,
+    stride: tl.tensor,
+    rotary: tl.tensor,
+    norm: tl.tensor,
+    epsilon: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    index, column, live = own_tile(tl.load(rows + ROW_COUNT) * KV_HEADS, WIDTH, ROWS, COLUMNS)
+    row, head = index // KV_HEADS, index % KV_HEADS
+    heads = kv + row * stride + head * WIDTH
+    key = _prepared(heads, column, live, field(rows, row, POSITION), rotary, norm, epsilon, WIDTH)
+    key = key.to(keys.dtype.element_ty).to(tl.float32)
+    value = tl.load(heads + KV_HEADS * WIDTH + column, mask=live, other=0).to(tl.float32)
+    # A dot multiplies a masked position's value by 0, so an overflow there would reach earlier rows.
+    # It is kept as a NaN in the key instead, which reaches exactly the rows that attend to it.
+    finite = (tl.abs(key) < float("inf")) & (tl.abs(value) < float("inf"))
+    slot = field(rows, row, SLOT)
+    offset = cache_offset(slot // _PAGE, head, slot, KV_HEADS, WIDTH) + column
+    tl.store(keys + offset, tl.where(finite, key, float("nan")), mask=live)
+    tl.store(values + offset, tl.where(finite, value, 0), mask=live)

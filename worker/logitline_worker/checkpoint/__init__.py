@@ -1,0 +1,1 @@
+"""A model as it was saved: its config, its vocabulary and its tensors."""

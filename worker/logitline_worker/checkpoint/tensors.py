@@ -1,0 +1,76 @@
+"""A checkpoint's tensors by name, as weights that are read and checked when a back end asks."""
+
+import copy
+import hashlib
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from logitline_protocol.engine import LoadError
+from logitline_worker.graph.weight import Weight
+
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+
+
+class Saved(NamedTuple):
+    bits: int  # of one value
+    read: Callable[[], Tensor]
+
+
+class Tensors:
+    """`tensors / "model.norm"` is a view in which names follow that prefix.
+
+    Without `saved`, it has no optional tensor and pretends to have all others: enough to see a model's ops.
+    """
+
+    def __init__(self, source: str = "", saved: Mapping[str, Saved] | None = None) -> None:
+        self.source, self._saved, self._prefix = source, saved, ""
+        self.taken: dict[str, tuple[int, ...]] = {}
+
+    def __truediv__(self, name: str) -> Self:
+        view = copy.copy(self)
+        view._prefix += f"{name}."
+        return view
+
+    def __contains__(self, name: str) -> bool:
+        return self._prefix + name in (self._saved or ())
+
+    @property
+    def untaken(self) -> list[str]:
+        return [name for name in self._saved or () if name not in self.taken]
+
+    def take(self, name: str, *shape: int, dtypes: tuple[torch.dtype, ...] = _FLOATS) -> Weight:
+        name = self._prefix + name
+        self.taken[name] = shape
+        if self._saved is None:
+            return Weight(shape, 16, lambda: torch.zeros(shape))
+        if (saved := self._saved.get(name)) is None:
+            wrapped = next((other for other in self._saved if other.endswith(f".{name}")), None)
+            hint = f", only {wrapped}: save the model itself, not its wrapper" if wrapped else ""
+            raise LoadError(f"{self.source} has no tensor {name}{hint}")
+        return Weight(shape, saved.bits, lambda: _checked(name, saved.read(), shape, dtypes))
+
+    def optional(self, name: str, *shape: int) -> Weight | None:
+        return self.take(name, *shape) if name in self else None
+
+    def digest(self, names: Iterable[str]) -> str:
+        """Covers the names, types and values of these tensors, in this order."""
+        digest = hashlib.sha256()
+        for name in names:
+            tensor = (self._saved or {})[name].read()
+            digest.update(f"{name} {tensor.dtype}".encode())
+            digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+        return digest.hexdigest()
+
+
+def _checked(name: str, tensor: Tensor, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...]) -> Tensor:
+    if tensor.shape != shape or tensor.dtype not in dtypes:
+        types = " or ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
+        raise LoadError(
+            f"{name} is {tensor.dtype} {list(tensor.shape)}; config.json needs {list(shape)} in {types}"
+        )
+    if not all(extreme.isfinite() for extreme in tensor.aminmax()):
+        raise LoadError(f"{name} holds NaN or infinity")
+    return tensor

@@ -1,0 +1,109 @@
+"""A loaded model with its cache: runs a step's plan and answers its picks."""
+
+from collections.abc import Iterator
+from itertools import islice
+
+from logitline_protocol.engine import LoadError
+from logitline_protocol.lines import Params
+from logitline_worker.backends.interface import FRESH, Backend, Carry, Model, PageCopy, Span
+from logitline_worker.backends.passes import Passes
+from logitline_worker.checkpoint.checkpoint import Checkpoint
+from logitline_worker.checkpoint.tensors import Tensors
+from logitline_worker.engine.capacity import choose_capacity
+from logitline_worker.graph.state import PAGE_SIZE
+from logitline_worker.models.decoder import Decoder
+from logitline_worker.models.fingerprint import fingerprint
+from logitline_worker.models.registry import build, read_family
+from logitline_worker.progress import tracking
+from logitline_worker.sampling.pick import Draw, Outcome, Pick, Report
+from logitline_worker.sampling.selection import select, select_batches
+from logitline_worker.scheduling.scheduler import Work
+
+
+class Runner:
+    def __init__(
+        self, checkpoint: Checkpoint, backend: Backend, rows: int, context: int | None, kv_tokens: int | None
+    ) -> None:
+        self._backend, self._rows, self._asked_context = backend, rows, context
+        self.decoder = decoder = read_family(checkpoint.config, context)
+        if context and context > decoder.context:
+            raise LoadError(f"--context {context} is more than the model's {decoder.context}")
+        if context and kv_tokens and context > kv_tokens:
+            raise LoadError(f"--context {context} does not fit --kv-tokens {kv_tokens}")
+        backend.prepare(build(decoder, Tensors()))  # what the back end lacks is refused before any download
+        with checkpoint.tensors(decoder.tensor_name) as weights:
+            graph = build(decoder, weights)
+            passes = backend.prepare(graph)
+            self.layout = layout = passes.layout
+            self.capacity = choose_capacity(backend, graph, layout, context, kv_tokens)
+            # A sequence must fit the cache by itself, or preempting the others would not help it.
+            self.context = min(context or decoder.context, self.capacity.pages * PAGE_SIZE)
+            self._cache = backend.cache(layout, self.capacity)
+            self._model, self.fingerprint = self._load(passes, weights, decoder)
+        self._warm_up()
+
+    def replace_weights(self, checkpoint: Checkpoint) -> None:
+        """The old weights stay if this raises LoadError. Otherwise the cache's contents are void."""
+        decoder = read_family(checkpoint.config, self._asked_context)
+        old, new = self.decoder.describe(), decoder.describe()
+        if key := next((key for key in old | new if old.get(key) != new.get(key)), None):
+            raise LoadError(f"{checkpoint.name} differs from the model being served in its {key}")
+        with checkpoint.tensors(decoder.tensor_name) as weights:
+            graph = build(decoder, weights)
+            self._backend.cache_bytes(graph)  # which refuses weights that cannot fit
+            loaded = self._load(self._backend.prepare(graph), weights, decoder)
+        self._model, self.fingerprint = loaded
+        self._warm_up()
+
+    def run(self, copies: list[PageCopy], works: list[Work], picks: list[Pick]) -> list[Outcome]:
+        """`picks` are in the order of the works: the scored positions of each, then its sampled ones."""
+        extended, read = [], []
+        for work in works:
+            ids, start, scored = work.sequence.ids, work.sequence.computed, work.scored
+            pages = [page.number for page in work.sequence.pages]
+            if tokens := ids[start : work.end] + work.draft:
+                extended.append(Span(start, tokens, pages))
+            if scored:
+                read.append(Span(scored.start, ids[scored.start : scored.stop], pages))
+            if work.samples:
+                read.append(Span(len(ids) - 1, [ids[-1], *work.draft], pages))
+        if copies:
+            self._cache.copy(copies)
+        if extended:
+            self._model.extend(extended)
+        unanswered = iter(picks)
+        batches = (
+            (self._model.read(spans), list(islice(unanswered, rows)))
+            for spans, rows in _in_batches(read, self._model.read_rows)
+        )
+        return select_batches(self._backend, batches)
+
+    def give_back(self, pages: range) -> None:
+        self._cache.give_back("pages", pages)
+
+    def _load(self, passes: Passes, weights: Tensors, decoder: Decoder) -> tuple[Model, str]:
+        with tracking("loading weights") as progress:
+            model = self._backend.compile(passes, self._cache, self._rows, self.context, progress)
+            return model, fingerprint(self._backend.identity, decoder, weights)
+
+    def _warm_up(self) -> None:
+        """One token through everything, so that whatever a back end does on first use is done now."""
+        spans = [Span(0, [0], [0], [0], Carry(FRESH, 0, 1))]
+        self._model.extend(spans)
+        select(self._backend, self._model.read(spans), [Pick(Draw(Params(), 0), Report("raw", 1, (0,)))])
+
+
+def _in_batches(spans: list[Span], limit: int) -> Iterator[tuple[list[Span], int]]:
+    """Runs of spans with at most `limit` rows, and their number of rows. A span is cut where needed."""
+    batch: list[Span] = []
+    rows = 0
+    for start, tokens, pages, *_ in spans:
+        while tokens:
+            taken = tokens[: limit - rows]
+            batch.append(Span(start, taken, pages))
+            rows, start, tokens = rows + len(taken), start + len(taken), tokens[len(taken) :]
+            if rows == limit:
+                yield batch, rows
+                batch, rows = [], 0
+    if batch:
+        yield batch, rows

@@ -1,0 +1,220 @@
+"""The engine: a step is schedule, run, and hand each slot its outcomes."""
+
+import time
+from dataclasses import dataclass, field
+
+from logitline_protocol.lines import Begin, Done, Error, Feature, Params, Ready, Reason, SlotLine, Status
+from logitline_worker.backends.interface import Backend
+from logitline_worker.backends.picks import MAX_TOP
+from logitline_worker.checkpoint.checkpoint import Checkpoint
+from logitline_worker.engine.runner import Runner
+from logitline_worker.jobs.beam_search import BeamSearch
+from logitline_worker.jobs.beam_stops import BeamStops
+from logitline_worker.jobs.beams import Beams
+from logitline_worker.jobs.generation import Generation
+from logitline_worker.jobs.job import Job, ending
+from logitline_worker.sampling.grammars.pool import GrammarPool
+from logitline_worker.sampling.grammars.tasks import Grammar
+from logitline_worker.sampling.pick import Pick, SlotError
+from logitline_worker.sampling.processors import BoundProcessor, ProcessorClass
+from logitline_worker.sampling.sampler import Sampler
+from logitline_worker.sampling.vocabulary import Vocabulary
+from logitline_worker.scheduling.pages import PagePool
+from logitline_worker.scheduling.scheduler import Budget, Scheduler, Work
+
+_FEATURES: frozenset[Feature] = frozenset({"exact", "prompt", "ids", "beams", "flush", "load", "share"})
+# A step waits for masks as long as the last one computed, within these bounds, and then goes on without.
+_LEAST_PATIENCE, _MOST_PATIENCE = 0.01, 0.2
+
+
+@dataclass(frozen=True)
+class Settings:
+    """None of these changes a bit of any reply."""
+
+    slots: int = 64
+    context: int | None = None
+    kv_tokens: int | None = None
+    step_tokens: int | None = None
+    speculation: bool = True
+    weight_version: str = "default"
+    processors: dict[str, ProcessorClass] = field(default_factory=dict)
+
+
+class Worker:
+    def __init__(self, checkpoint: Checkpoint, backend: Backend, settings: Settings) -> None:
+        self._checkpoint, self._backend, self._settings = checkpoint, backend, settings
+        cheap_rows = backend.cheap_rows if settings.speculation else 0
+        budget = Budget(
+            settings.slots, settings.step_tokens or backend.step_tokens, cheap_rows, backend.attended
+        )
+        self._runner = Runner(checkpoint, backend, budget.rows, settings.context, settings.kv_tokens)
+        self._scheduler = Scheduler(PagePool(self._runner.capacity.pages), budget)
+        self._read_vocabulary()
+        self._grammars: dict[int, Grammar] = {}
+        self._patience = _LEAST_PATIENCE
+        self._awaiting_grammar: dict[int, Begin] = {}
+        self._jobs: dict[int, Job] = {}
+        self._compilations_at_begin: dict[int, int] = {}
+        self._lines: list[SlotLine] = []
+        self._steps = 0
+        self.ready = self._declare(checkpoint.name, settings.weight_version)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._jobs or self._lines or self._awaiting_grammar)
+
+    def begin(self, request: Begin) -> None:
+        if request.params.grammar_kind:
+            assert self._pool
+            self._grammars[request.slot] = self._pool.open(request.params)
+            self._awaiting_grammar[request.slot] = request
+        else:
+            self._open(request, None)
+
+    def stop(self, slot: int) -> None:
+        if slot in self._jobs:
+            self._end(slot, "cancel")
+        elif self._awaiting_grammar.pop(slot, None):
+            self._close(Done(slot, "cancel"))
+
+    def step(self) -> list[SlotLine]:
+        self._open_compiled()
+        plan = self._scheduler.schedule()
+        for work in plan.work:
+            self._jobs[work.sequence.slot].prepare(work)
+        idle = not self._lines and all(map(self._awaits_mask, plan.work))
+        answered = self._pool is not None and self._pool.advance(self._patience, idle=idle)
+        asked = [(work, self._picks_for(work)) for work in plan.work]
+        works = [work for work, picks in asked if not isinstance(picks, SlotError)]
+        all_picks = [pick for _, picks in asked if not isinstance(picks, SlotError) for pick in picks]
+        computes = bool(all_picks) or any(work.end > work.sequence.computed for work in works)
+        started = time.monotonic()
+        outcomes = iter(self._runner.run(plan.copies, works, all_picks))
+        if computes:
+            self._patience = min(max(time.monotonic() - started, _LEAST_PATIENCE), _MOST_PATIENCE)
+        for work, picks in asked:
+            slot = work.sequence.slot
+            if isinstance(picks, SlotError):
+                self._lines += self._jobs[slot].last_lines()
+                self._end(slot, picks)
+                continue
+            own = [next(outcomes) for _ in picks]
+            # A beam's slot may have failed earlier in this step.
+            if job := self._jobs.get(slot):
+                self._lines += job.accept(work, own)
+                if job.end:
+                    self._end(slot, job.end)
+        # A step without progress does not count, so that a router can tell when the worker is stuck.
+        self._steps += bool(computes or answered or self._lines)
+        lines, self._lines = self._lines, []
+        return lines
+
+    def status(self) -> Status:
+        scheduler = self._scheduler
+        return Status(
+            steps=self._steps,
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting) + len(self._awaiting_grammar),
+            pages_used=scheduler.pool.total - scheduler.pool.available,
+            pages_total=scheduler.pool.total,
+            preemptions=scheduler.preemptions,
+        )
+
+    def flush(self) -> None:
+        pool = self._scheduler.pool
+        pool.flush()
+        for pages in pool.free_runs():
+            self._runner.give_back(pages)
+
+    def load(self, model: str, weight_version: str) -> None:
+        checkpoint = self._checkpoint.successor(model)
+        self._runner.replace_weights(checkpoint)
+        before, self._checkpoint = self._checkpoint, checkpoint
+        if (checkpoint.tokenizer_json, checkpoint.end_ids) != (before.tokenizer_json, before.end_ids):
+            self._read_vocabulary()
+        self.flush()
+        self.ready = self._declare(model, weight_version)
+
+    def _read_vocabulary(self) -> None:
+        text, size = self._checkpoint.tokenizer_json, self._runner.decoder.vocab_size
+        self._vocabulary = Vocabulary(text, size) if text else None
+        self._pool = GrammarPool(text, size, list(self._checkpoint.end_ids)) if text else None
+
+    def _declare(self, model: str, weight_version: str) -> Ready:
+        return Ready(
+            slots=self._settings.slots,
+            ctx=self._runner.context,
+            vocab=self._runner.decoder.vocab_size,
+            logprobs="all",
+            max_top=MAX_TOP,
+            features=_FEATURES | {"grammar"} if self._vocabulary else _FEATURES,
+            processors=frozenset(self._settings.processors),
+            fingerprint=self._runner.fingerprint,
+            model=model,
+            weight_version=weight_version,
+            tokenizer=self._checkpoint.tokenizer_digest,
+            end_ids=tuple(self._checkpoint.end_ids),
+        )
+
+    def _open_compiled(self) -> None:
+        for slot, request in list(self._awaiting_grammar.items()):
+            grammar = self._grammars[slot]
+            if failure := grammar.compilation.failure:
+                del self._awaiting_grammar[slot]
+                self._close(Error(slot, failure.code, failure.text))
+            elif grammar.compilation.compiled:
+                del self._awaiting_grammar[slot]
+                self._open(request, grammar)
+
+    def _awaits_mask(self, work: Work) -> bool:
+        """Whether the model has nothing to do for it until its grammar answers."""
+        grammar = self._grammars.get(work.sequence.slot)
+        at_its_end = work.samples and not work.scored and work.end - work.sequence.computed <= 1
+        return grammar is not None and at_its_end and not grammar.ready
+
+    def _open(self, request: Begin, grammar: Grammar | None) -> None:
+        try:
+            self._jobs[request.slot] = self._job_for(request, grammar)
+            self._compilations_at_begin[request.slot] = self._backend.compilations
+        except SlotError as error:
+            self._close(Error(request.slot, error.code, error.text))
+
+    def _job_for(self, request: Begin, grammar: Grammar | None) -> Job:
+        params = request.params
+        if ending(request, len(request.ids), request.ids[-1]):
+            return Job(request, self._scheduler)
+        if params.beams:
+            stops = self._beam_stops(params) if params.beam_stops else None
+            return Beams(request, self._scheduler, BeamSearch(params, request.max_new, stops))
+        processor = None
+        if name := params.processor:
+            processor = BoundProcessor(name, self._settings.processors[name], params.processor_params)
+        prompt = list(request.ids[: len(request.ids) - params.resume])
+        return Generation(
+            request, self._scheduler, Sampler(params, prompt, self.ready.vocab, grammar, processor)
+        )
+
+    def _beam_stops(self, params: Params) -> BeamStops:
+        if self._vocabulary is None:
+            raise SlotError("invalid", "beams with stop strings need the model's tokenizer.json")
+        spelled = self._vocabulary.spelled[params.beam_specials]
+        return BeamStops(params.beam_stops, spelled, self._vocabulary.specials)
+
+    def _picks_for(self, work: Work) -> list[Pick] | SlotError:
+        try:
+            return self._jobs[work.sequence.slot].picks(work)
+        except SlotError as error:
+            return error
+
+    def _end(self, slot: int, how: Reason | SlotError) -> None:
+        job = self._jobs.pop(slot)
+        job.release()
+        compiled = self._backend.compilations - self._compilations_at_begin.pop(slot)
+        self._close(
+            Error(slot, how.code, how.text) if isinstance(how, SlotError) else job.done(how, compiled)
+        )
+
+    def _close(self, last: Done | Error) -> None:
+        self._lines.append(last)
+        if self._pool and (grammar := self._grammars.pop(last.slot, None)):
+            self._pool.close(grammar)

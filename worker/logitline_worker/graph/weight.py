@@ -1,0 +1,55 @@
+"""A tensor of a checkpoint, which is not read until a back end wants it."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+_MXFP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+
+@dataclass(frozen=True)
+class Mxfp4:
+    """Each block of 32 inputs has a scale 2^(s - 127), and codes of a sign and three bits of magnitude."""
+
+    codes: Tensor  # uint8 [..., outputs, blocks, 16]; the even input is in the low half of a byte
+    scales: Tensor  # uint8 [..., outputs, blocks]
+
+    def dense(self) -> Tensor:
+        magnitudes = torch.tensor(_MXFP4_MAGNITUDES)
+        codes = torch.stack([self.codes & 15, self.codes >> 4], -1).flatten(-2).long()
+        values = torch.cat([magnitudes, -magnitudes])[codes]
+        return torch.ldexp(values, self.scales[..., None].int() - 127).flatten(-2)
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """A format and its arrays. Ops that have the same Weight share one copy of it."""
+
+    shape: tuple[int, ...]  # a matrix is [outputs, inputs]
+    bits: float  # of one value, as stored
+    stored: Callable[[], Tensor | Mxfp4]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def read(self) -> Tensor:
+        """Exactly its values: in bfloat16, float16 or float32."""
+        stored = self.stored()
+        return stored.dense() if isinstance(stored, Mxfp4) else stored
+
+    def changed(self, change: Callable[[Tensor], Tensor]) -> "Weight":
+        """`change` is also tried on a tensor without values, to learn the new shape."""
+        shape = change(torch.empty(self.shape, device="meta")).shape
+        return Weight(tuple(shape), self.bits, lambda: change(self.read()))
+
+
+def joined(parts: Sequence[Weight]) -> Weight:
+    """One after another, along the first dimension."""
+    if len(parts) == 1:
+        return parts[0]
+    shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
+    return Weight(shape, max(part.bits for part in parts), lambda: torch.cat([part.read() for part in parts]))

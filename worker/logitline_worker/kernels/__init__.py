@@ -1,1 +1,0 @@
-"""One kernel interface, and a back end for each kind of device."""

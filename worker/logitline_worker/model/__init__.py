@@ -1,1 +1,0 @@
-"""From a checkpoint to the two programs that run it."""

@@ -1,0 +1,48 @@
+"""The pieces that layers are made of, each from a checkpoint's usual names."""
+
+import math
+
+from logitline_worker.checkpoint.tensors import Tensors
+from logitline_worker.graph.ops import Activate, Activation, Linear, Norm, Rotate, Store
+from logitline_worker.graph.rotary import Rotary
+from logitline_worker.graph.state import KeyValues
+from logitline_worker.graph.values import Value, apply
+from logitline_worker.graph.weight import joined
+
+
+def linear(x: Value, weights: Tensors, **outputs: int) -> Value:
+    """The layers of these names as one, side by side. Biases are used where the checkpoint has them."""
+    weight = joined([weights.take(f"{name}.weight", count, x.width) for name, count in outputs.items()])
+    if not any(f"{name}.bias" in weights for name in outputs):
+        return apply(Linear(x, weight))
+    bias = joined([weights.take(f"{name}.bias", count) for name, count in outputs.items()])
+    return apply(Linear(x, weight, bias))
+
+
+def linears(x: Value, weights: Tensors, **outputs: int) -> list[Value]:
+    return linear(x, weights, **outputs).split(*outputs.values())
+
+
+def layer_norm(x: Value, weights: Tensors, epsilon: float) -> Value:
+    return apply(Norm(x, x.width, epsilon, weights.take("weight", x.width), weights.take("bias", x.width)))
+
+
+def gated_mlp(x: Value, weights: Tensors, width: int, activation: Activation) -> Value:
+    gated = apply(Activate(linear(x, weights, gate_proj=width, up_proj=width), activation, gated=True))
+    return linear(gated, weights, down_proj=x.width)
+
+
+def rotated(x: Value, rotary: Rotary | None) -> Value:
+    return x if rotary is None else apply(Rotate(x, rotary))
+
+
+def stored(keys: Value, values: Value, head_size: int) -> KeyValues:
+    number = sum(isinstance(node.op, Store) for node in keys.graph.nodes)
+    state = KeyValues(number, keys.width // head_size, head_size)
+    apply(Store(keys, values, state))
+    return state
+
+
+def inverse_root(size: float) -> float:
+    """Unlike a power, a square root is rounded alike everywhere."""
+    return 1 / math.sqrt(size)
