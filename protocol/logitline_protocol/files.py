@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -49,7 +50,7 @@ class Files:
             path = Path(self.name, file)
             return path if os.path.isfile(path) else None
         # Imported here because a model in a folder does not need to wait for it.
-        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+        from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
 
         try:
             # A commit never changes, so the cache is also right about the files that it lacks.
@@ -67,6 +68,10 @@ class Files:
                 raise self._refusal(error, file, self.commit) from None
             gated = isinstance(error, errors.GatedRepoError)
             self._obstacle = f", or it {_GATED}" if gated else ", or the hub cannot be reached"
+            if not constants.HF_HUB_OFFLINE:
+                # Even a file that may be absent can hold a chat template, or end-of-sequence ids.
+                what = f"{file}, and any other file of {self.name} that is not cached"
+                print(f"warning: the hub does not give {what}: going on without", file=sys.stderr)
             return None
         except Exception as error:  # the hub's client raises its HTTP library's errors too
             raise self._refusal(error, file, self.commit) from None

@@ -17,6 +17,7 @@ from logitline_protocol.transport.sockets import readable
 
 LEASE_SECONDS = 30.0
 _PATROL_SECONDS = 0.5
+_LINGER_SECONDS = 1
 _FIRST_FRAME = int(zmq.SNDMORE | zmq.DONTWAIT)
 
 
@@ -82,8 +83,11 @@ class ZmqListener(Listener):
     def close(self) -> None:
         with self._lock:
             self._by_number.clear()
-            self._socket.close(linger=1000)
-        self._context.term()
+            self._socket.close(linger=1000 * _LINGER_SECONDS)
+        # Despite the linger, this may never return if a peer leaves at the same moment.
+        ending = threading.Thread(target=self._context.term, name="closing", daemon=True)
+        ending.start()
+        ending.join(2 * _LINGER_SECONDS)
 
     def _watch(self, selector: selectors.BaseSelector) -> None:
         patrol_at = time.monotonic() + _PATROL_SECONDS

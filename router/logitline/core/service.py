@@ -9,6 +9,7 @@ from logitline.core import validate
 from logitline.core.control import MARK, MarkedEncoder
 from logitline.core.generation import Generation
 from logitline.core.request import Fields, Item, Request, in_dialect
+from logitline.core.stops import stops_of
 from logitline.core.tokenizer import load_tokenizer
 from logitline.core.windows import TooManyTokens, Windows
 from logitline.errors import RequestError
@@ -127,7 +128,10 @@ class Service:
         )
 
     def plan(self, items: list[Item], fields: Fields) -> Request:
-        return validate.plan(items, fields, self.config.limits, self.declared)
+        request = validate.plan(items, fields, self.config.limits, self.declared)
+        for item in items:
+            stops_of(item.text, self.tokenizer.vocabulary)  # here, and not on the event loop
+        return request
 
     def start(self, request: Request) -> Generation:
         open_ended = any(item.max_new is None for item in request.items)

@@ -22,12 +22,16 @@ class Stems:
         if self._start is None:
             self._start = self._end = _run(own)
             return Ids(self._start)
-        if (start := _common_length(self._start, own)) < len(self._start):
+        start, end = _common_length(self._start, own), _common_length(self._end[::-1], own[::-1])
+        if start < len(self._start):
             self._start = _run(own[:start])
-        own = own[start:]
-        if (end := _common_length(self._end[::-1], own[::-1])) < len(self._end):
+        if end < len(self._end):
             self._end = _run(own[len(own) - end :])
-        return compact_ids(Ids(self._start, own[: len(own) - end], self._end))
+        if start + end <= len(own):
+            return compact_ids(Ids(self._start, own[start : len(own) - end], self._end))
+        if start >= end:
+            return compact_ids(Ids(self._start, own[start:]))
+        return compact_ids(Ids(own[: len(own) - end], self._end))
 
 
 def _run(ids: "array[int]") -> SharedIds:

@@ -18,7 +18,7 @@ class TextStream:
     def __init__(self, vocabulary: Vocabulary, rules: TextRules) -> None:
         self._vocabulary = vocabulary
         self._rules = rules
-        self._stops = stops_of(vocabulary, rules.stops, rules.skip_special) if rules.stops else None
+        self._stops = stops_of(rules, vocabulary)
         self._partial = b""
         self._held = ""
         self._released: list[str] = []
@@ -68,10 +68,10 @@ class TextStream:
         assert self._stops
         window = self._held + text
         if may_stop and (match := self._stops.earliest(window, len(self._held))):
-            start, stop = match
-            self._released.append(window[: start + len(stop) * self._rules.keep_stop])
+            start, end, stop = match
+            self._released.append(window[: end if self._rules.keep_stop else start])
             self._held, self._partial = "", b""
-            return self._stops.meaning[stop]
+            return stop
         safe = self._stops.possible_start(window)
         self._released.append(window[:safe])
         self._held = window[safe:]

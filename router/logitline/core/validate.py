@@ -60,12 +60,6 @@ def check_limit(count: int, limits: Limits, limit: str, param: str) -> None:
         raise RequestError(f"{count} is above the limit of {getattr(limits, limit)} ({limit}).", param=param)
 
 
-def check_stops(stops: tuple[str, ...], limits: Limits) -> None:
-    if stops:
-        check_limit(len(stops), limits, "max_stop_strings", "stops")
-        check_limit(max(map(len, stops)), limits, "max_stop_length", "stops")
-
-
 def check_ids(ids: Sequence[int], vocab: int, param: str) -> None:
     if ids and outside(ids, vocab):
         stranger = next(token for token in ids if not 0 <= token < vocab)
@@ -106,7 +100,9 @@ def _values_per_position(top: int | None, params: Params) -> int:
 def _check_options(item: Item, max_new: int, limits: Limits, vocab: int) -> None:
     params = item.params
     check_limit(item.n, limits, "max_n", "n")
-    check_stops(item.text.stops, limits)
+    if stops := item.text.stops:
+        check_limit(len(stops), limits, "max_stop_strings", "stops")
+        check_limit(max(map(len, stops)), limits, "max_stop_length", "stops")
     check_limit(len(params.ids), limits, "max_named_ids", "ids")
     check_ids(params.ids, vocab, "ids")
     check_ids(params.allowed, vocab, "allowed")

@@ -22,6 +22,7 @@ class Vocabulary:
         self.special = frozenset(
             token for token, added in tokenizer.get_added_tokens_decoder().items() if added.special
         )
+        self.special_names = {self._pieces[token].decode(): token for token in sorted(self.special)}
         self.texts: dict[int, str] = {}  # of the tokens that are whole characters
         for token, piece in enumerate(self._pieces):
             with suppress(UnicodeDecodeError):

@@ -34,7 +34,10 @@ class TemplateOptions(Protocol):
     add_generation_prompt: bool | None
     continue_final_message: bool
     chat_template_kwargs: dict[str, Any] | None
-    sanitize_control_tokens: bool
+
+    @property
+    def sanitize_control_tokens(self) -> bool | None:
+        """None is true."""
 
 
 def chat_ids(service: Service, messages: list[Message], options: TemplateOptions) -> list[int]:
@@ -46,7 +49,7 @@ def chat_ids(service: Service, messages: list[Message], options: TemplateOptions
         )
     # Rendering copies everything several times, so what cannot fit is refused before that.
     service.check_characters(characters(messages) + characters(options.chat_template_kwargs))
-    tokenizer, marked = service.tokenizer, options.sanitize_control_tokens
+    tokenizer, marked = service.tokenizer, options.sanitize_control_tokens is not False
     text = tokenizer.render_chat(
         [_for_template(message) for message in messages],
         add_generation_prompt=options.add_generation_prompt is not False

@@ -11,8 +11,6 @@ from logitline.core import Service
 from logitline.core.generation import Generation
 from logitline.core.request import Delta, Fields, Item, TextRules
 from logitline.core.scores import ScoreTable
-from logitline.core.stops import stops_of
-from logitline.core.validate import check_stops
 from logitline.core.vocabulary import Labels
 from logitline.dialects import prompt_logprobs
 from logitline.dialects.call import Call, new_id, new_seed
@@ -186,7 +184,7 @@ class OpenAICall(Call):
             beams=body.n if beams else 0,
             length_penalty=body.length_penalty,
             beam_stops=stops if beams else (),
-            beam_specials="spell" if beams and stops and self._stops_see_specials() else "skip",
+            beam_specials="spell" if beams and stops and not body.skip_special_tokens else "skip",
             salt=shared(body.cache_salt),
         )
         text = TextRules(stops, body.include_stop_str_in_output, body.skip_special_tokens)
@@ -195,13 +193,6 @@ class OpenAICall(Call):
         if len(items) > 1 and body.seed is None and body.temperature and not beams:
             _reseed_repeats(items)
         self.request = service.plan(items, self.fields(body))
-
-    def _stops_see_specials(self) -> bool:
-        body, service = self._options, self._service
-        check_stops(body.stops, service.config.limits)
-        return not body.skip_special_tokens or bool(
-            stops_of(service.tokenizer.vocabulary, body.stops, True).marks
-        )
 
     def last_chunks(self, generation: Generation) -> Sequence[object]:
         options = self._options.stream_options

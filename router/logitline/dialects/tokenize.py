@@ -18,7 +18,7 @@ class TokenizeBody(Strict, kw_only=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] | None = None
-    sanitize_control_tokens: bool = True  # of messages; a prompt keeps its control tokens
+    sanitize_control_tokens: bool | None = None  # by default true for messages
     model: str | None = None
 
 
@@ -40,6 +40,9 @@ class Detokenized(Struct):
 def tokenize(service: Service, body: TokenizeBody) -> Tokenized:
     service.check_model(body.model)
     if body.messages is None and body.prompt is not None:
+        if body.sanitize_control_tokens:
+            text = "`sanitize_control_tokens` needs `messages`: a `prompt` keeps its control tokens."
+            raise RequestError(text, param="sanitize_control_tokens")
         tokens = service.encode(body.prompt, body.add_special_tokens)
     elif body.messages is not None and body.prompt is None:
         tokens = chat_ids(service, body.messages, body)

@@ -1,6 +1,7 @@
 """The router's queue, and the placing of its requests on replicas that have room."""
 
 import itertools
+import sys
 import time
 from collections import OrderedDict
 
@@ -16,6 +17,7 @@ from logitline.metrics import Metrics
 from logitline_protocol.lines import Ready
 
 _TURN = 32  # prompts of one request that are placed before the requests behind it have a turn
+_SPARED = 8  # one in so many slots
 
 
 class Dispatcher:
@@ -108,11 +110,15 @@ class Dispatcher:
             candidates = self._candidates(job, sequences)
             if not candidates:
                 return False
-            self._place(job, sequences, candidates)
-        del job.pending[prompt]
+            sequences = self._place(job, sequences, candidates)
+        if sequences:
+            job.pending[prompt] = sequences
+        else:
+            del job.pending[prompt]
         return True
 
-    def _place(self, job: Job, sequences: list[Sequence], candidates: list[Connection]) -> None:
+    def _place(self, job: Job, sequences: list[Sequence], candidates: list[Connection]) -> list[Sequence]:
+        """Returns the sequences that the chosen replica had no room for."""
         first = sequences[0].begin
         if self.settings.routing == "prefix" and len(self.connections) > 1:
             job.trail.advance(first)
@@ -126,9 +132,11 @@ class Dispatcher:
         if not job.placed:
             self.metrics.queue_time.observe(time.monotonic() - job.admitted)
         job.placed += 1
-        for sequence in sequences:
+        room = _room_for(job, chosen)
+        for sequence in sequences[:room]:
             job.start(chosen, sequence, prefill + routing.decode_work(sequence.begin))
             prefill = 0
+        return sequences[room:]
 
     def _suitable(self, job: Job, sequences: list[Sequence]) -> list[Connection]:
         """The replicas that could serve these sequences of the job, given room."""
@@ -148,7 +156,9 @@ class Dispatcher:
         return [
             connection
             for connection in suitable
-            if connection.has_room and not (job.deaths and _would_endanger(job, connection))
+            if connection.has_room
+            and _room_for(job, connection) > 0
+            and not (job.deaths and _would_endanger(job, connection))
         ]
 
     def _suits(self, job: Job, connection: Connection) -> bool:
@@ -162,6 +172,12 @@ class Dispatcher:
 def unavailable() -> RequestError:
     text = "No replica that can serve this request is up. Try again shortly."
     return RequestError(text, status=503, code="no_replica", retry_after=5)
+
+
+def _room_for(job: Job, connection: Connection) -> int:
+    """One request leaves a share of a replica's slots free, or all others would have to wait for its end."""
+    spared = connection.lanes // _SPARED
+    return connection.lanes - spared - job.slots_on[connection] if spared else sys.maxsize
 
 
 def _would_endanger(job: Job, connection: Connection) -> bool:

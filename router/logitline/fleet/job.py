@@ -1,6 +1,7 @@
 """The life of one request inside the fleet: its lines, its failovers and its end."""
 
 import time
+from collections import Counter
 from typing import Protocol
 
 from logitline.config import FleetSettings
@@ -46,11 +47,11 @@ class Job:
         self.avoid: Connection | None = None
         self.stranded = 0.0  # seconds that no replica for it has been up
         self.placed = 0
+        self.slots_on: Counter[Connection] = Counter()  # each of these has its shared values, also at 0
         self._desk = desk
         self._sequences = [Sequence(begin) for begin in begins]
         self._prompt_of = group_numbers(begins)
         self._running: dict[Sequence, tuple[Connection, int]] = {}
-        self._used: set[Connection] = set()  # these hold its shared values
         self._open = len(begins)
         self._last_message = 0.0
         self._has_lines = self._has_token = False
@@ -71,7 +72,7 @@ class Job:
             self.life.enter(JobPhase.STARTED)
             self.bound_to = ready = connection.ready
             self.ticket.fingerprint, self.ticket.weight_version = ready.fingerprint, ready.weight_version
-        self._used.add(connection)
+        self.slots_on[connection] += 1
         self._running[sequence] = connection, connection.begin(self, sequence, work)
 
     # What replicas do.
@@ -83,7 +84,7 @@ class Job:
             if line.reason == "cancel" and not sequence.stopped:
                 self.lose(source, [sequence], "it cancelled a sequence unasked")
                 return
-            del self._running[sequence]
+            self._vacate(sequence)
             if sequence.is_cut_short(line):
                 self._wait_again(sequence)
                 self._desk.requeue(self)
@@ -106,7 +107,7 @@ class Job:
     def lose(self, source: Connection, sequences: list[Sequence], fault: str | None) -> None:
         """These sequences' slots have ended without a DONE."""
         for sequence in sequences:
-            del self._running[sequence]
+            self._vacate(sequence)
         for sequence in sequences:
             self._reopen(sequence, source, fault)
         if all(sequence.ended for sequence in sequences):
@@ -158,7 +159,7 @@ class Job:
         if error.code in RETRYABLE or sequence.stopped:
             self.lose(source, [sequence], error.text if error.code == "internal" else None)
         else:
-            del self._running[sequence]
+            self._vacate(sequence)
             self.fail(RequestError(error.text, code=error.code))
 
     def _reopen(self, sequence: Sequence, source: Connection, fault: str | None) -> None:
@@ -181,6 +182,9 @@ class Job:
         else:
             self._wait_again(sequence)
 
+    def _vacate(self, sequence: Sequence) -> None:
+        self.slots_on[self._running.pop(sequence)[0]] -= 1
+
     def _wait_again(self, sequence: Sequence) -> None:
         self.pending.setdefault(self._prompt_of[sequence.begin.slot], []).append(sequence)
 
@@ -195,8 +199,8 @@ class Job:
         running, self._running = self._running, {}
         for connection, slot in running.values():
             connection.disown(slot)
-        while self._used:
-            self._used.pop().release(self)
+        while self.slots_on:
+            self.slots_on.popitem()[0].release(self)
         return [(sequence, connection) for sequence, (connection, _) in running.items()]
 
     def _time(self, sequence: Sequence, now: float) -> None:

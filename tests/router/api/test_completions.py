@@ -335,3 +335,14 @@ def test_a_stop_string_may_name_a_special_token_that_the_text_leaves_out(api, st
     )
     assert stopped["text"] == free["text"][: sum(token != 1 for token in ids[: -len(ending)])]
     assert api.choices(stop="im_start", **body)[0]["finish_reason"] == "length"
+
+
+def test_a_stop_that_names_a_special_token_hides_no_other_stop(api):
+    body = {"prompt": "a", "max_tokens": 99, "allowed_token_ids": [1, 81, 82], "return_token_ids": True}
+    replies = [api.choices(stop="ab", seed=seed, **body)[0] for seed in range(12)]
+    assert any(reply["token_ids"][-2:] == [1, 82] for reply in replies)
+    assert [api.choices(stop=["ab", "<|im_start|>x"], seed=seed, **body)[0] for seed in range(12)] == replies
+
+
+def test_a_raw_prompt_cannot_be_sanitized(api):
+    api.refuses("/tokenize", {"prompt": "a", "sanitize_control_tokens": True}, "sanitize_control_tokens")

@@ -8,13 +8,15 @@ from array import array
 import msgspec
 import pytest
 
+from logitline.core.stems import Stems
 from logitline.dialects import parts
 from logitline.dialects.body import decode
 from logitline.dialects.completions import CompletionBody
 from logitline.dialects.structure import count_numbers
 from logitline.limits import Limits
 from logitline_protocol import links
-from tests.support.api import CHAT, COMPLETIONS, HELLO, comparable, joined
+from tests.support.api import CHAT, COMPLETIONS, HELLO, comparable, joined, running_api
+from tests.support.server import fake_engines, wait_for
 
 BIAS = {str(token): token / 100 for token in range(3000)}
 LONG = list(range(1000, 1450))
@@ -130,3 +132,21 @@ def test_a_chat_without_a_length_ends_at_the_limit_instead_of_being_refused(api)
     with api.configured({"max_logprob_values": 16 * 21 * 5}):
         assert api.ok(CHAT, body)["choices"] == api.ok(CHAT, body | {"max_tokens": 5})["choices"]
         api.refuses(CHAT, body | {"max_tokens": 6}, "top_logprobs")
+
+
+def test_a_request_with_more_choices_than_slots_leaves_room_for_others():
+    with running_api(fake_engines("--step-delay", 0.01, "--slots", 16)) as api:
+        body = {"prompt": "a", "max_tokens": 8000, "ignore_eos": True, "n": 100}
+        with api.open_socket(COMPLETIONS, body):
+            wait_for(lambda: api.in_flight() == 14)
+            assert api.choices(prompt="b", max_tokens=1)
+            assert api.ok("/status")["open_requests"] == 1
+
+
+def test_a_common_end_is_held_once_even_after_two_equal_prompts():
+    stems = Stems()
+    prompts = [[first, *LONG] for first in (1, 1, 2, 3, 4, 5, 1)]
+    found = [stems.share(ids) for ids in prompts]
+    assert found == prompts
+    assert len({id(ids.runs[-1]) for ids in found[2:]}) == 1
+    assert len(found[-1].runs[-1]) > 300

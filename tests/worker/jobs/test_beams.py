@@ -6,9 +6,10 @@ import torch
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
+from logitline_protocol.lines import Begin, Params
 from logitline_worker.jobs.beam_stops import BeamStops
 from tests.support.tiny_model import VOCABULARY
-from tests.support.worker import ask, request, run
+from tests.support.worker import ask, make_worker, request, run
 
 PROMPT = list(range(10, 60))
 
@@ -108,3 +109,13 @@ def test_stop_strings_are_found_across_any_tokens():
             ends = range(old + 1, len(text) + 1)
             assert finder.completes(begun, token) == any(text[:end].endswith(tuple(stops)) for end in ends)
             begun = finder.after(begun, token)
+
+
+def test_a_search_as_wide_as_the_slots_lets_others_in(tiny):
+    worker = make_worker(tiny, slots=8)
+    worker.begin(Begin(0, 40, [1, 2, 3], Params(beams=8)))
+    lines = worker.step() + worker.step()
+    worker.begin(Begin(1, 1, [4]))
+    for _ in range(3):
+        lines += worker.step()
+    assert [line.slot for line in lines] == [1, 1]

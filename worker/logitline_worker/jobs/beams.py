@@ -45,8 +45,7 @@ class Beams(Job):
             Sequence(request.slot, [*request.ids, *beam.tokens], request.params.salt): None
             for beam in self._search.live
         }
-        for sequence in reversed(self._rows):
-            self._scheduler.add(sequence, first=True)
+        self._scheduler.add_beams(list(self._rows))
         return [] if self._rows else self._results()
 
     def _results(self) -> list[SlotLine]:

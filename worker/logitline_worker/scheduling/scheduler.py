@@ -12,6 +12,8 @@ _WORTH_WAITING = 4
 _SHARED_STEP = 4
 # There a prompt token counts once more for each such share of `Budget.attended` that comes before it.
 _DEPTHS = 16
+# At each token of a beam search, waiting sequences for one in so many slots go before it.
+_LET_IN = 8
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,13 @@ class Scheduler:
 
     def add(self, sequence: Sequence, *, first: bool = False) -> None:
         self.waiting.insert(0 if first else len(self.waiting), sequence)
+
+    def add_beams(self, beams: list[Sequence]) -> None:
+        """Nearly first. A search as wide as the slots would otherwise let nobody in until its end."""
+        place = min(len(self.waiting), self._budget.slots // _LET_IN)
+        self.waiting.rotate(-place)
+        self.waiting.extendleft(reversed(beams))
+        self.waiting.rotate(place)
 
     def remove(self, sequence: Sequence) -> None:
         """In any state, also when it is already gone. What it computed stays in the cache."""
