@@ -47,6 +47,19 @@ def sigmoid(x: Vec) -> Vec:
 
 
 @inline
+def softplus(x: Vec) -> Vec:
+    """log(1 + exp(x)), as max(x, 0) + log(1 + exp(-|x|)), which neither overflows nor cancels."""
+    small = exp(where(x < 0.0, x, x * -1.0))
+    # log(1 + small) = 2 atanh(s), and s <= 1/3 makes its series short.
+    s = small / (small + 2.0)
+    bounded = where(s < 2.0**-20, 0.0, s)  # whose square is no subnormal
+    series = splat(0.0)
+    for odd in range(15, 0, -2):
+        series = fma(series, bounded * bounded, 2 / odd)
+    return fma(s, series, where(x < 0.0, 0.0, x))
+
+
+@inline
 def softcap(x: Vec, limit: float) -> Vec:
     """limit * tanh(x / limit)"""
     t = x / limit
