@@ -19,6 +19,7 @@ _WHOLE, _SETTINGS = "tokenizer.json", "tokenizer_config.json"
 _OLDER_FORMATS = ("vocab.json", "tokenizer.model", "tiktoken.model", "tekken.json")
 _OTHER_PARTS = ("merges.txt", "special_tokens_map.json", "added_tokens.json")
 _CLASS_OF_FAMILY = {"gpt2": "GPT2Tokenizer", "qwen2": "Qwen2Tokenizer", "qwen3": "Qwen2Tokenizer"}
+_SIZE_OF_FAMILY = {"gemma3": 262208}  # whose published configs leave it to transformers' default
 # In the order in which transformers gives them ids, if they are new.
 _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 
@@ -62,16 +63,23 @@ class _Settings(Struct):
 class _Ids(Struct):
     eos_token_id: int | list[int] | None = None
     vocab_size: int | None = None
+    text_config: "_Ids | None" = None  # of a multimodal model
+
+
+class _Template(Struct):
+    chat_template: str | None = None
 
 
 def vocabulary_size(config: dict[str, Any]) -> int | None:
     """The number of the model's ids, which may be more or fewer than its tokenizer's tokens."""
-    return converted(config, _Ids, CONFIG).vocab_size
+    ids = converted(config, _Ids, CONFIG)
+    return (ids.text_config or ids).vocab_size or _SIZE_OF_FAMILY.get(str(config.get("model_type")))
 
 
 def end_ids(model: Files, config: dict[str, Any], tokenizer: SavedTokenizer | None) -> tuple[int, ...]:
     """A config may keep a default end id that its own vocabulary does not reach, which is left out."""
-    sources = (model.json("generation_config.json", _Ids), converted(config, _Ids, CONFIG))
+    own = converted(config, _Ids, CONFIG)
+    sources = (model.json("generation_config.json", _Ids), own, own.text_config)
     declared = [*(source.eos_token_id for source in sources if source), tokenizer and tokenizer.eos_id]
     ids = [token for entry in declared for token in (entry if isinstance(entry, list) else [entry])]
     size = vocabulary_size(config) or 2**31
@@ -89,6 +97,9 @@ def read_tokenizer(files: Files, config: dict[str, Any]) -> SavedTokenizer | Non
     if path is None and not any(map(files.find, _OLDER_FORMATS)):
         return None
     settings = files.json(_SETTINGS, dict[str, Any]) or {}
+    # A multimodal model may keep its template with its processor.
+    if not settings.get("chat_template") and (processor := files.json("chat_template.json", _Template)):
+        settings["chat_template"] = processor.chat_template
     try:
         if path is None or settings.get("fix_mistral_regex"):
             text, implied = _from_transformers(files, settings, config)

@@ -1,12 +1,21 @@
-"""Small random checkpoints of every supported family, written without transformers so that it is quick."""
+"""Small random checkpoints of every supported family, written without transformers so that it is quick.
+
+A family needs no entry here. tiny_options/<family>.json may give it a "config", which is laid over the usual
+sizes, and "optional": patterns for the names of tensors that it uses only if a checkpoint has them.
+"""
 
 import json
+import re
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from logitline_worker.checkpoint.tensors import Tensors
+from logitline_worker.models.registry import FAMILIES, build, read_family
+
+FAMILY_NAMES = [family.model_types[0] for family in FAMILIES]
 END_ID = 0
 CHAT_TEMPLATE = (
     "{% for message in messages %}<|start|>{{ message.role }}\n{{ message.content }}<|end|>\n{% endfor %}"
@@ -35,6 +44,7 @@ _LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+# The families of the first release.
 CONFIGS = {
     "llama": _LLAMA | {"hidden_size": 96, "tie_word_embeddings": True, "rope_scaling": _LLAMA3_ROPE},
     "mistral": _LLAMA | {"sliding_window": 5},
@@ -42,18 +52,54 @@ CONFIGS = {
     "qwen3": _LLAMA | {"head_dim": 48},
     "gpt2": {"n_embd": 48, "n_layer": 2, "n_head": 3, "n_positions": 512},
 }
+_USUAL = {key: value for key, value in _LLAMA.items() if key != "rope_theta"} | {
+    "hidden_size": 96,
+    "num_hidden_layers": 4,
+    "pad_token_id": None,
+    "sliding_window": 40,
+    "num_experts": 5,
+    "num_local_experts": 5,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 48,
+    "shared_expert_intermediate_size": 80,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+    "linear_conv_kernel_dim": 4,
+}
+_BIASES = {"attention_bias": r"self_attn\.[qkvo]_proj\.bias$", "mlp_bias": r"mlp\.\w+_proj\.bias$"}
+# Values are drawn in this order, whatever that of the graph, so that a seed keeps its model.
+_ORDER = (
+    *("embed_tokens", "model.norm", "lm_head", "input_layernorm", "post_attention_layernorm", "q_proj"),
+    *("k_proj", "v_proj", "q_norm", "k_norm", "o_proj", "down_proj", "gate_proj", "up_proj"),
+    *("wte", "wpe", "ln_f", "ln_1", "ln_2", "c_attn", "attn.c_proj", "c_fc", "mlp.c_proj"),
+)
 
 
-def write_tiny_model(folder, family="llama", *, seed=0, dtype=torch.bfloat16, shards=1, **overrides):
-    """`overrides` go into config.json, and decide the shapes. Returns the folder."""
+def tiny_config(family, **overrides):
+    common = {"model_type": family, "vocab_size": VOCABULARY, "eos_token_id": END_ID, "bos_token_id": 1}
+    return common | CONFIGS.get(family, _USUAL) | _options(family).get("config", {}) | overrides
+
+
+def write_tiny_model(
+    folder, family="llama", *, seed=0, dtype=torch.bfloat16, shards=1, optional=None, **overrides
+):
+    """`overrides` go into config.json, and decide the shapes. `optional` replaces the family's patterns."""
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    common = {"model_type": family, "vocab_size": VOCABULARY, "eos_token_id": END_ID, "bos_token_id": 1}
-    config = common | CONFIGS[family] | overrides
+    config = tiny_config(family, **overrides)
     (folder / "config.json").write_text(json.dumps(config))
     generator = torch.Generator().manual_seed(seed)
-    shapes = _gpt2_shapes(config) if family == "gpt2" else _llama_shapes(config)
-    tensors = {name: _random(name, shape, generator).to(dtype) for name, shape in shapes.items()}
+    optional = _options(family).get("optional", []) if optional is None else optional
+    wanted = _Wanted([*optional, *(pattern for key, pattern in _BIASES.items() if config.get(key))])
+    build(read_family(config), wanted)
+    tensors = {
+        name: _random_bytes(name, wanted.taken[name], generator)
+        if name in wanted.bytes
+        else _random(name, wanted.taken[name], generator).to(dtype)
+        for name in sorted(wanted.taken, key=_drawing_order)
+    }
     files = ["model.safetensors"] if shards == 1 else [f"model-{n}.safetensors" for n in range(shards)]
     places = {name: files[index % shards] for index, name in enumerate(tensors)}
     for file in files:
@@ -68,48 +114,45 @@ def write_tiny_model(folder, family="llama", *, seed=0, dtype=torch.bfloat16, sh
     return folder
 
 
+class _Wanted(Tensors):
+    """Has the optional tensors that match a pattern, and notes which tensors must be bytes."""
+
+    def __init__(self, optional):
+        super().__init__()
+        self._optional, self.bytes = optional, set()
+
+    def __contains__(self, name):
+        return any(re.search(pattern, self._prefix + name) for pattern in self._optional)
+
+    def take(self, name, *shape, **options):
+        if options.get("dtypes") == (torch.uint8,):
+            self.bytes.add(self._prefix + name)
+        return super().take(name, *shape, **options)
+
+
+def _options(family):
+    path = Path(__file__).with_name("tiny_options") / f"{family}.json"
+    return json.loads(path.read_text()) if path.exists() else {}
+
+
+def _drawing_order(name):
+    layer = re.search(r"\.(\d+)\.", name)
+    place = next((place for place, part in enumerate(_ORDER) if f"{part}." in name), len(_ORDER))
+    return int(layer[1]) if layer else -1, place, name.endswith("bias"), name
+
+
+def _random_bytes(name, shape, generator):
+    low, high = (120, 124) if name.endswith("scales") else (0, 256)
+    return torch.randint(low, high, shape, generator=generator, dtype=torch.uint8)
+
+
 def _random(name, shape, generator):
     values = torch.randn(shape, generator=generator)
-    if len(shape) == 2:
-        return values.mul_(1.5 / shape[1] ** 0.5)
-    return values * 0.1 + name.endswith("weight")
-
-
-def _llama_shapes(config):
-    hidden, wide, head = config["hidden_size"], config["intermediate_size"], config["head_dim"]
-    queries, keys = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
-    layer = {"input_layernorm.weight": (hidden,), "post_attention_layernorm.weight": (hidden,)}
-    for part, outputs in {"q": queries, "k": keys, "v": keys}.items():
-        layer[f"self_attn.{part}_proj.weight"] = (outputs, hidden)
-        if config["model_type"] == "qwen2":
-            layer[f"self_attn.{part}_proj.bias"] = (outputs,)
-    if config["model_type"] == "qwen3":
-        layer |= {"self_attn.q_norm.weight": (head,), "self_attn.k_norm.weight": (head,)}
-    layer |= {"self_attn.o_proj.weight": (hidden, queries), "mlp.down_proj.weight": (hidden, wide)}
-    layer |= {"mlp.gate_proj.weight": (wide, hidden), "mlp.up_proj.weight": (wide, hidden)}
-    shapes = {"model.embed_tokens.weight": (config["vocab_size"], hidden), "model.norm.weight": (hidden,)}
-    if not config.get("tie_word_embeddings"):
-        shapes["lm_head.weight"] = (config["vocab_size"], hidden)
-    numbers = range(config["num_hidden_layers"])
-    return shapes | {f"model.layers.{n}.{name}": shape for n in numbers for name, shape in layer.items()}
-
-
-def _gpt2_shapes(config):
-    hidden = config["n_embd"]
-    layer = {
-        "ln_1": (hidden,),
-        "ln_2": (hidden,),
-        "attn.c_attn": (hidden, 3 * hidden),
-        "attn.c_proj": (hidden, hidden),
-    }
-    layer |= {"mlp.c_fc": (hidden, 4 * hidden), "mlp.c_proj": (4 * hidden, hidden)}
-    biased = {"ln_f": (hidden,)} | {
-        f"h.{n}.{name}": s for n in range(config["n_layer"]) for name, s in layer.items()
-    }
-    shapes = {"wte.weight": (config["vocab_size"], hidden), "wpe.weight": (config["n_positions"], hidden)}
-    for name, shape in biased.items():
-        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[-1:]}
-    return {f"transformer.{name}": shape for name, shape in shapes.items()}
+    if len(shape) > 1:
+        return values.mul_(1.5 / shape[-1] ** 0.5)
+    if name.endswith("A_log"):  # some heads remember for long
+        return values * 1.5 - 3
+    return values * 0.1 + name.endswith(("weight", "scale", "scalar"))
 
 
 def _write_tokenizer(folder):

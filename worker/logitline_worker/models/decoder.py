@@ -31,7 +31,7 @@ class Decoder(Struct, kw_only=True, dict=True):
     spellings: ClassVar[tuple[str, ...]] = (
         *("num_key_value_heads", "head_dim", "hidden_act", "rope_theta", "rope_scaling", "rope_parameters"),
         *("partial_rotary_factor", "sliding_window", "use_sliding_window", "max_window_layers"),
-        "layer_types",
+        *("layer_types", "original_max_position_embeddings"),
     )
 
     vocab_size: Count
@@ -46,7 +46,8 @@ class Decoder(Struct, kw_only=True, dict=True):
     rms_norm_eps: float = 1e-6
     tie_word_embeddings: bool = False
     rope_theta: float = 10000.0
-    partial_rotary_factor: Positive | None = None
+    original_max_position_embeddings: Count | None = None
+    partial_rotary_factor: Positive | None = None  # a family that can turn part of a head has a default
     rope_scaling: dict[str, Any] | None = None
     rope_parameters: dict[str, Any] | None = None
 
@@ -54,7 +55,9 @@ class Decoder(Struct, kw_only=True, dict=True):
 
     @property
     def context(self) -> int:
-        return self.max_position_embeddings
+        ropes = filter(None, map(self.rope, range(self.num_hidden_layers)))
+        short = (rope for rope in ropes if rope.rope_type == "longrope" and rope.short_factor)
+        return min([self.max_position_embeddings, *(rope.original_max_position_embeddings for rope in short)])
 
     @property
     def kv_heads(self) -> int:
@@ -76,19 +79,36 @@ class Decoder(Struct, kw_only=True, dict=True):
         return 0
 
     def rope(self, layer: int) -> Rope | None:
-        return Rope.read(
-            self.rope_scaling or self.rope_parameters or {},
+        rope = Rope.read(
+            self.rope_options(layer),
+            self.max_position_embeddings,
+            self.original_max_position_embeddings,
             rope_theta=self.rope_theta,
             partial_rotary_factor=self.partial_rotary_factor or 1,
-            original_max_position_embeddings=self.max_position_embeddings,
         )
+        partial = rope.partial_rotary_factor != 1 and rope.rope_type != "proportional"
+        if partial and self.default("partial_rotary_factor") is None:
+            raise LoadError(
+                f"config.json sets partial_rotary_factor, which {self.architecture} does not have"
+            )
+        return rope.up_to(vars(self).get("longest", 0))
+
+    def rope_options(self, layer: int) -> dict[str, Any]:
+        return self.rope_scaling or self.rope_parameters or {}
+
+    @classmethod
+    def default(cls, name: str) -> Any:
+        return dict(zip(reversed(cls.__struct_fields__), reversed(cls.__struct_defaults__), strict=False))[
+            name
+        ]
 
     def check(self) -> None:
         if self.head_size <= 0 or self.num_attention_heads % self.kv_heads:
             raise LoadError("config.json needs a head_size, and a num_key_value_heads that divides its heads")
 
     def serve_up_to(self, context: int | None) -> None:
-        """For maths that depends on the longest sequence."""
+        """For maths that depends on the longest sequence, which must not be that of a request."""
+        vars(self)["longest"] = context or 0
 
     def describe(self) -> dict[str, Any]:
         """All that decides the maths. A field at its default is left out, so a new one changes nothing."""
@@ -101,7 +121,8 @@ class Decoder(Struct, kw_only=True, dict=True):
 
     def tensor_name(self, saved: str) -> str:
         """The usual name for a tensor of a base model, or of the text model within a multimodal one."""
-        name = re.sub(r"^(model\.)?language_model\.(model\.)?|^model\.(?=model\.|lm_head\.)", "", saved)
+        name = re.sub(r"^(model\.)?(language_model\.)+(model\.)?", "model.", saved)
+        name = re.sub(r"^model\.(?=model\.|lm_head\.)", "", name)
         return f"model.{name}" if re.match(r"(layers|embed_tokens|norm)\.", name) else name
 
     # The graph.
