@@ -47,6 +47,7 @@ _BOTH = 0x10001  # a 16-bit constant for both halves of a word
 _ESCAPE_WORDS = UNIT * LANES
 
 WEIGHTS = job_type("bits inputs data bases first_escapes escape_units escapes")
+NO_ESCAPES = dict.fromkeys(("bases", "first_escapes", "escape_units", "escapes"))  # in the other formats
 
 
 @dataclass(frozen=True)
@@ -69,8 +70,9 @@ def store_weights(weight: torch.Tensor, arena: Arena, pack: Any) -> Panels:
         half = weight.dtype == torch.float16 and CONVERTS_HALVES
         data = arena.allocate((panels, inputs, PANEL), np.float16 if half else np.float32)
         torch.from_numpy(data).copy_(weight.reshape(panels, PANEL, inputs).transpose(1, 2))
-        unused = dict.fromkeys(("bases", "first_escapes", "escape_units", "escapes"))
-        return Panels(panels, {"bits": HALF if half else SINGLE, "inputs": inputs, "data": data, **unused})
+        return Panels(
+            panels, {"bits": HALF if half else SINGLE, "inputs": inputs, "data": data, **NO_ESCAPES}
+        )
 
     units = inputs // UNIT
     source = weight.contiguous().view(torch.uint16).numpy().reshape(panels, 2, LANES, units, UNIT)

@@ -4,6 +4,8 @@ Each output is one chain of FMAs over the inputs in order, from 0; then the bias
 is one block of rows by one panel.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -34,6 +36,7 @@ from logitline_worker.backends.cpu.weights import (
     UNIT,
     UNIT_BYTES,
     WEIGHTS,
+    Panels,
     first_escape,
     high_outputs,
     low_outputs,
@@ -43,13 +46,15 @@ from logitline_worker.backends.cpu.weights import (
     widen,
 )
 from logitline_worker.backends.fusion import Matmul
+from logitline_worker.graph.ops import Activation
 from logitline_worker.graph.values import Value
 
 # Inputs unpacked at a time. A few rows want them in the L1 cache, as words; many rows want long chains, and
 # floats that they need not widen tile by tile.
 _SHALLOW, _DEEP, _FEW_ROWS = 192, 768, 36
 _STREAM_AHEAD = 2048
-SCRATCH_FLOATS = (_DEEP + ROW_BLOCK) * PANEL
+SUMS = _DEEP * PANEL  # where they start in the scratch, after the unpacked weights
+SCRATCH_FLOATS = SUMS + ROW_BLOCK * PANEL
 
 
 @inline
@@ -76,8 +81,9 @@ def _one_row(weights: Record, panel: int, x: Pointer, sums: Pointer) -> None:
 
 
 @routine
-def _finish(job: Record, panel: int, first: int, count: int, sums: Pointer, out: Pointer) -> None:
+def finish_panel(job: Record, panel: int, first: int, count: int, sums: Pointer) -> None:
     stride, onto_stride = job.out_stride, job.onto_stride
+    out = floats(job.out) + first * stride + panel * (LANES if job.gated else PANEL)
     bias = floats(job.bias) + panel * PANEL
     low_bias, high_bias = load(bias), load(bias + LANES)
     if job.gated:
@@ -98,8 +104,13 @@ def _finish(job: Record, panel: int, first: int, count: int, sums: Pointer, out:
 
 
 @inline
-def _many_rows(job: Record, panel: int, count: int, x: Pointer, sums: Pointer, scratch: Pointer) -> None:
+def sum_panel(job: Record, panel: int, first: int, count: int, sums: Pointer, scratch: Pointer) -> None:
+    """The chains of `count` rows from `first` on, into sums[count, 32]."""
     weights, stride = job.weights, job.x_stride
+    x = floats(job.x) + first * stride
+    if count == 1 and weights.bits == PACKED:
+        _one_row(weights, panel, x, sums)
+        return
     chunk = _SHALLOW if count <= _FEW_ROWS else _DEEP
     escape, words = first_escape(weights, panel), int32s(address_of(scratch))
     for start in range(0, weights.inputs, chunk):
@@ -117,52 +128,48 @@ def _many_rows(job: Record, panel: int, count: int, x: Pointer, sums: Pointer, s
             multiply(count, x + start, stride, values, depth, sums, PANEL, start == 0, ahead, size)
 
 
-def matmul(job: Record, rows: Record, item: int, scratch: Pointer) -> None:
-    block, panel = divmod(item, job.panels)
-    first = rows.count * block // rows.blocks
-    count = rows.count * (block + 1) // rows.blocks - first
+@inline
+def prefetch_outputs(job: Record, panel: int, first: int, count: int) -> None:
     width = LANES if job.gated else PANEL
-    x = floats(job.x) + first * job.x_stride
     out = floats(job.out) + first * job.out_stride + panel * width
     for row in range(count):
         prefetch(address_of(out + row * job.out_stride))
         prefetch(address_of(out + row * job.out_stride + (width - 1)))
-    sums = scratch + _DEEP * PANEL
-    if count == 1 and job.weights.bits == PACKED:
-        _one_row(job.weights, panel, x, sums)
-    else:
-        _many_rows(job, panel, count, x, sums, scratch)
-    _finish(job, panel, first, count, sums, out)
 
 
-_MATMUL = Kernel(
-    matmul,
-    job_type(
-        "panels bias gated x x_stride onto onto_stride out out_stride", weights=WEIGHTS, activation=ACTIVATION
-    ),
+def matmul(job: Record, rows: Record, item: int, scratch: Pointer) -> None:
+    block, panel = divmod(item, job.panels)
+    first = rows.count * block // rows.blocks
+    count = rows.count * (block + 1) // rows.blocks - first
+    prefetch_outputs(job, panel, first, count)
+    sum_panel(job, panel, first, count, scratch + SUMS, scratch)
+    finish_panel(job, panel, first, count, scratch + SUMS)
+
+
+MATMUL = job_type(
+    "panels bias gated x x_stride onto onto_stride out out_stride", weights=WEIGHTS, activation=ACTIVATION
 )
+_MATMUL = Kernel(matmul, MATMUL)
 
 
 def padded_bias(bias: Tensor, *, gated: bool) -> Tensor:
     return torch.nn.functional.pad((interleaved(bias) if gated else bias).float(), (0, -len(bias) % PANEL))
 
 
+def matmul_fields(panels: Panels, bias: Tensor, activation: Activation | None, gated: bool) -> dict[str, Any]:
+    """Of a MATMUL record, but for its buffers. The bias is a padded one."""
+    finish = {"bias": bias, "activation": activation_fields(activation), "gated": gated}
+    return {"weights": panels.fields, "panels": panels.count, **finish}
+
+
 def _record(program: Program, op: Matmul, out: Value) -> None:
     program.holdings.team.reserve_scratch(SCRATCH_FLOATS)
     panels = program.holdings.panels(op.weight, gated=op.gated)
     bias = program.holdings.constant(op.bias)
+    bias = padded_bias(torch.zeros(op.weight.shape[0]) if bias is None else bias, gated=op.gated)
+    fields = matmul_fields(panels, bias, op.activation, op.gated)
     program.add(
-        _MATMUL,
-        "blocks",
-        panels.count,
-        weights=panels.fields,
-        panels=panels.count,
-        bias=padded_bias(torch.zeros(op.weight.shape[0]) if bias is None else bias, gated=op.gated),
-        activation=activation_fields(op.activation),
-        gated=op.gated,
-        x=program[op.x],
-        onto=program[op.onto],
-        out=program[out],
+        _MATMUL, "blocks", panels.count, **fields, x=program[op.x], onto=program[op.onto], out=program[out]
     )
 
 
