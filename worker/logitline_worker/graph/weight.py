@@ -42,9 +42,16 @@ class Weight:
         return stored.dense() if isinstance(stored, Mxfp4) else stored
 
     def changed(self, change: Callable[[Tensor], Tensor]) -> "Weight":
-        """`change` is also tried on a tensor without values, to learn the new shape."""
+        """Rearranged. `change` is first tried on a tensor without values, to learn the new shape.
+
+        Arithmetic on such a tensor would import torch's compiler, which takes seconds: see `mapped`.
+        """
         shape = change(torch.empty(self.shape, device="meta")).shape
         return Weight(tuple(shape), self.bits, lambda: change(self.read()))
+
+    def mapped(self, function: Callable[[Tensor], Tensor]) -> "Weight":
+        """With each value changed, in float32."""
+        return Weight(self.shape, 32, lambda: function(self.read().float()))
 
 
 def joined(parts: Sequence[Weight]) -> Weight:

@@ -1,0 +1,49 @@
+"""Mixtures of experts: what their configs have in common, and their block."""
+
+from logitline_protocol.engine import LoadError
+from logitline_worker.checkpoint.tensors import Tensors
+from logitline_worker.graph.ops import Activation, Experts, Route
+from logitline_worker.graph.values import Value, apply
+from logitline_worker.graph.weight import Weight, joined
+
+# transformers takes either for the number of experts.
+COUNT_SPELLINGS = ("num_experts", "num_local_experts")
+
+
+def mixture(
+    x: Value,
+    logits: Value,
+    matrices: tuple[Weight, Weight],
+    activation: Activation,
+    chosen: int,
+    *,
+    renormalized: bool = True,
+    up_bias: Weight | None = None,
+    down_bias: Weight | None = None,
+) -> Value:
+    if chosen > logits.width:
+        raise LoadError(f"config.json sets num_experts_per_tok to {chosen}, but has {logits.width} experts")
+    route = apply(Route(logits, chosen, renormalized))
+    return apply(Experts(x, route, activation, *matrices, up_bias, down_bias))
+
+
+def expert_matrices(
+    weights: Tensors,
+    count: int,
+    hidden: int,
+    width: int,
+    names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+) -> tuple[Weight, Weight]:
+    """Up and down. A checkpoint has one tensor of each, as transformers keeps them, or three an expert."""
+    if "gate_up_proj" in weights:
+        return weights.take("gate_up_proj", count, 2 * width, hidden), weights.take(
+            "down_proj", count, hidden, width
+        )
+    gate, up, down = names
+    ups = [weights.take(f"{n}.{name}.weight", width, hidden) for n in range(count) for name in (gate, up)]
+    downs = [weights.take(f"{n}.{down}.weight", hidden, width) for n in range(count)]
+    return _by_expert(joined(ups), count), _by_expert(joined(downs), count)
+
+
+def _by_expert(weight: Weight, count: int) -> Weight:
+    return weight.changed(lambda rows: rows.view(count, -1, rows.shape[1]))
