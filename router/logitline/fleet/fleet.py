@@ -130,8 +130,14 @@ class Fleet:
             if replica.connection not in asked and (replica.connection or replica.spec.address)
         }
         staying = {connection for connection in asked if connection.staying}
+        own = {replica.connection for replica in self._roster if not replica.spec.address}
         problems = zip(asked, await asyncio.gather(*(each.flush() for each in asked)), strict=True)
-        if failed := {each.name: problem for each, problem in problems if problem and each in staying}:
+        failed = {
+            each.name: problem
+            for each, problem in problems
+            if problem and each in staying and not (each.leaving and each in own)
+        }
+        if failed:
             raise RequestError(_not_flushed(failed | missed), status=502, code="flush_failed")
         if missed:
             _log.warning("%s", _not_flushed(missed))

@@ -185,9 +185,13 @@ async def test_going_back_to_an_overwritten_checkpoint_does_not_serve_the_refuse
         assert [each.fingerprint for each in serving(fleet)] == [loaded_fingerprint("weights", 1)]
 
 
-async def test_a_flush_names_a_replica_that_is_lost_meanwhile_and_one_that_cannot_flush():
+async def test_a_flush_names_the_replicas_that_may_have_kept_their_cache():
     async with running_fleet(fake_engines(), fake_engines(features=["exact"])) as fleet:
         assert "command-1 was not flushed: it cannot flush" in await fleet.flush()
         os.kill(serving(fleet)[0].pid, signal.SIGKILL)
-        with pytest.raises(RequestError, match="command-0 was not flushed"):
-            await fleet.flush()
+        assert "command-0" not in await fleet.flush()  # it comes back with an empty one
+    with remote_engine() as engine:
+        async with running_fleet({"address": engine.address}) as fleet:
+            engine.kill()
+            with pytest.raises(RequestError, match=f"{engine.address} was not flushed"):
+                await fleet.flush()
