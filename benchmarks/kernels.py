@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 import typer
+from logitline_worker.model.weights import load_weights
 from numba import njit
 
 from logitline_protocol.lines import Params
@@ -22,7 +23,6 @@ from logitline_worker.backends.cpu.host import WIDE_REGISTERS
 from logitline_worker.backends.cpu.memory import address, allocate
 from logitline_worker.backends.interface import Attention, Span
 from logitline_worker.checkpoint.checkpoint import Checkpoint
-from logitline_worker.model.weights import load_weights
 from logitline_worker.progress import report
 from logitline_worker.sampling.pick import Draw, Pick, Report
 from logitline_worker.sampling.selection import select

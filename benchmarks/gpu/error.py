@@ -1,6 +1,7 @@
 """The error of a compute type's logprobs against transformers in float64, on a real model.
 
-python -m benchmarks.gpu.error [--model MODEL] [--dtype TYPE]    (without a GPU: TRITON_INTERPRET=1)
+python -m benchmarks.gpu.error [--model MODEL] [--dtype TYPE]
+Without a GPU: TRITON_INTERPRET=1 python -m tests.support.interpreter benchmarks.gpu.error
 """
 
 import torch

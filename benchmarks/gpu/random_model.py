@@ -1,65 +1,61 @@
 """Models of Qwen3's design with random weights, made on the device, so that nothing is downloaded."""
 
+import dataclasses
+
 import torch
 from msgspec.structs import replace
 
-from logitline_worker.backends.interface import Norm
-from logitline_worker.model.config import Architecture, Rope
-from logitline_worker.model.weights import Layer, ModelWeights
+from logitline_worker.backends.interface import Capacity
+from logitline_worker.checkpoint.tensors import Tensors
+from logitline_worker.graph.values import Node
+from logitline_worker.graph.weight import Weight
+from logitline_worker.models.families.qwen3 import Qwen3
+from logitline_worker.models.registry import build
 
-QWEN3_8B = Architecture(
-    family="qwen3",
-    vocabulary=151_936,
-    context=40_960,
+QWEN3_8B = Qwen3(
+    vocab_size=151_936,
+    max_position_embeddings=40_960,
     hidden_size=4096,
     intermediate_size=12_288,
-    heads=32,
-    kv_heads=8,
-    head_size=128,
-    windows=(0,) * 36,
-    activation="silu",
-    epsilon=1e-6,
-    rope=Rope(1e6),
-    tied=False,
+    num_hidden_layers=36,
+    num_attention_heads=32,
+    num_key_value_heads=8,
+    head_dim=128,
+    rope_theta=1e6,
 )
 # Small enough for Triton's interpreter.
 TINY = replace(
     QWEN3_8B,
-    vocabulary=200,
-    context=512,
+    vocab_size=200,
+    max_position_embeddings=512,
     hidden_size=48,
     intermediate_size=32,
-    heads=4,
-    kv_heads=1,
-    head_size=16,
-    windows=(0, 0),
+    num_hidden_layers=2,
+    num_attention_heads=4,
+    num_key_value_heads=1,
+    head_dim=16,
 )
 
 
-def random_weights(sizes, backend, normal=torch.randn):
-    place = backend.device.place
+def random_graph(decoder, backend, normal=torch.randn):
+    """Each weight is made as its op takes it, so that all models of this graph share one copy."""
+    graph, place = build(decoder, Tensors()), backend.device.place
     torch.manual_seed(0)
 
-    def matrix(outputs, inputs, **options):
-        weight = normal(outputs, inputs, dtype=backend.dtype, device=place)
-        return backend.matrix(weight.mul_(inputs**-0.5), **options)
+    def random(shape):
+        if len(shape) == 1:
+            values = 1 + normal(*shape, device=place) / 10
+        else:
+            values = normal(*shape, dtype=backend.dtype, device=place).mul_(shape[1] ** -0.5)
+        return Weight(shape, 8 * values.element_size(), lambda: values)
 
-    def norm(width):
-        return Norm(backend.constant(1 + normal(width, device=place) / 10), None, sizes.epsilon)
+    for number, (op, out) in enumerate(graph.nodes):
+        weights = {name: random(each.shape) for name, each in vars(op).items() if isinstance(each, Weight)}
+        graph.nodes[number] = Node(dataclasses.replace(op, **weights), out)
+    return graph
 
-    hidden, wide, head = sizes.hidden_size, sizes.intermediate_size, sizes.head_size
-    layers = [
-        Layer(
-            attention_norm=norm(hidden),
-            qkv=matrix((sizes.heads + 2 * sizes.kv_heads) * head, hidden),
-            query_norm=norm(head),
-            key_norm=norm(head),
-            output=matrix(hidden, sizes.heads * head),
-            mlp_norm=norm(hidden),
-            up=matrix(2 * wide, hidden, activation=sizes.activation, gated=True),
-            down=matrix(hidden, wide),
-        )
-        for _ in sizes.windows
-    ]
-    embedding, output_head = matrix(sizes.vocabulary, hidden), matrix(sizes.vocabulary, hidden)
-    return ModelWeights(embedding, None, layers, norm(hidden), output_head)
+
+def compile_with_cache(backend, graph, pages, rows, context):
+    passes = backend.prepare(graph)
+    cache = backend.cache(passes.layout, Capacity(pages))
+    return backend.compile(passes, cache, rows, context, lambda share: None), cache

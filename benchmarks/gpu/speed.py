@@ -11,17 +11,16 @@ import torch
 import typer
 from msgspec.structs import replace
 
-from benchmarks.gpu.random_model import QWEN3_8B, random_weights
+from benchmarks.gpu.random_model import QWEN3_8B, compile_with_cache, random_graph
 from benchmarks.gpu.stock import StockModel
 from logitline_protocol.lines import Params
 from logitline_protocol.options import exit_on_setup_error
 from logitline_worker.backends.cuda.backend import CudaBackend
-from logitline_worker.backends.interface import Span
-from logitline_worker.model.transformer import Transformer
+from logitline_worker.backends.interface import PageCopy, Span
+from logitline_worker.graph.state import PAGE_SIZE, pages_for
 from logitline_worker.progress import report
 from logitline_worker.sampling.pick import Draw, Pick, Report
 from logitline_worker.sampling.selection import build_table
-from logitline_worker.scheduling.pages import PAGE_SIZE, PageCopy, pages_for
 
 DECODE_SHAPES = ((1, 1024), (1, 8192), (8, 1024), (32, 512))  # sequences, and cached positions of each
 SELECT_SHAPE = (256, 131_072)
@@ -60,14 +59,13 @@ def race(backend, ours, stock, repeats):
     return [statistics.median(taken[1:]) for taken in times]
 
 
-def model_figures(backend, sizes, weights, batch, length, repeats):
+def model_figures(backend, decoder, graph, batch, length, repeats):
     """A prompt of `length`, then a decode step for `batch` copies of it. Both sides use CUDA graphs."""
     place, pages = backend.device.place, pages_for(length + 1)
-    cache = backend.cache(sizes.cache_shape, batch * pages)
-    model = Transformer(sizes, weights, backend, cache, backend.step_tokens)
-    stock = StockModel(sizes, weights, batch, length + 1)
+    model, cache = compile_with_cache(backend, graph, batch * pages, backend.step_tokens, length + 1)
+    stock = StockModel(decoder, graph, batch, length + 1)
     prompt, tokens = (
-        torch.randint(sizes.vocabulary, shape, device=place) for shape in ((1, length), (batch, 1))
+        torch.randint(decoder.vocab_size, shape, device=place) for shape in ((1, length), (batch, 1))
     )
     ids, tables = prompt[0].tolist(), [list(range(n * pages, (n + 1) * pages)) for n in range(batch)]
 
@@ -103,7 +101,7 @@ def model_figures(backend, sizes, weights, batch, length, repeats):
 
 def selection_figures(backend, rows, vocabulary, repeats):
     """Both sides bring their results to the host. Also returns the call for the top 3."""
-    logits = backend.buffer(rows, vocabulary, precise=True).normal_(std=3)
+    logits = backend.buffer(rows, vocabulary).normal_(std=3)
 
     def selecting(picks):
         table = build_table(picks, range(rows))
@@ -135,7 +133,7 @@ def allocated_mib(work):
 
 
 def main(
-    layers: int = len(QWEN3_8B.windows), dtype: str = "bfloat16", device: str = "cuda", repeats: int = 50
+    layers: int = QWEN3_8B.num_hidden_layers, dtype: str = "bfloat16", device: str = "cuda", repeats: int = 50
 ):
     with exit_on_setup_error():
         backend = CudaBackend(device, dtype, report)
@@ -144,10 +142,10 @@ def main(
         )
         top, figures = selection_figures(backend, *SELECT_SHAPE, repeats)
         memory = allocated_mib(top)
-        sizes = replace(QWEN3_8B, windows=(0,) * layers)
-        weights = random_weights(sizes, backend)
+        decoder = replace(QWEN3_8B, num_hidden_layers=layers)
+        graph = random_graph(decoder, backend)
         for batch, length in DECODE_SHAPES:
-            figures += model_figures(backend, sizes, weights, batch, length, repeats)
+            figures += model_figures(backend, decoder, graph, batch, length, repeats)
     print(f"{'':36} {'logitline':>12} {'stock torch':>12}", *figures, sep="\n")
     fits = memory < SELECT_MIB_GOAL
     print(f"top 3 allocates {memory:.3f} MiB  goal {SELECT_MIB_GOAL} MiB {'met' if fits else 'MISSED'}")

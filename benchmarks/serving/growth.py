@@ -6,13 +6,13 @@ python -m benchmarks.serving.growth [--model NAME] [--large]
 from typing import Annotated, NamedTuple
 
 import typer
+from logitline_worker.model.weights import load_weights
 
 from benchmarks.serving.load import seconds_for, worker_megabytes
 from logitline.config import DEFAULT_MODEL
 from logitline_worker.backends.cpu.backend import CpuBackend
 from logitline_worker.backends.cpu.cache import page_bytes
 from logitline_worker.checkpoint.checkpoint import Checkpoint
-from logitline_worker.model.weights import load_weights
 from logitline_worker.scheduling.pages import pages_for
 from tests.support.server import serve
 

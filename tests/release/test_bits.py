@@ -99,6 +99,7 @@ def test_the_cuda_back_end_has_its_released_fingerprint(tmp_path, monkeypatch, c
     triton = pytest.importorskip("triton")
     if not triton.knobs.runtime.interpret:
         pytest.skip("a GPU's architecture is part of the fingerprint")
+    pytest.importorskip("tests.support.interpreter").use_interpreter()
     monkeypatch.setattr(triton, "__version__", "3.7.0")  # and so is this
     worker = make_worker(write_checkpoint(tmp_path, "gpt2"), open_backend("cuda", compute_type, 1))
     PINS.hold(f"CUDA {compute_type}", worker.ready.fingerprint)

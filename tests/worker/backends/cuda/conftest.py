@@ -15,7 +15,9 @@ collect_ignore_glob = [] if importlib.util.find_spec("triton") else ["test_*.py"
 def cuda():
     """The back end for a compute type."""
     from logitline_worker.backends.cuda.backend import CudaBackend
+    from tests.support.interpreter import use_interpreter
 
+    use_interpreter()
     backend = functools.cache(lambda dtype: CudaBackend("cuda", dtype, print))
     try:
         backend("bfloat16")

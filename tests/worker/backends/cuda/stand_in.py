@@ -7,6 +7,7 @@ It needs a process of its own, because Triton chooses between compiler and inter
 """
 
 import contextlib
+import dataclasses
 import json
 import random
 import re
@@ -22,15 +23,16 @@ import triton
 from msgspec.structs import replace
 from triton.backends.compiler import GPUTarget
 
-from benchmarks.gpu.random_model import QWEN3_8B, random_weights
+from benchmarks.gpu.random_model import QWEN3_8B, compile_with_cache, random_graph
 from logitline_protocol.lines import Params
 from logitline_worker.backends.cuda.backend import CudaBackend
 from logitline_worker.backends.cuda.device import Gpu
 from logitline_worker.backends.interface import Span
 from logitline_worker.backends.picks import EDIT
 from logitline_worker.checkpoint.checkpoint import Checkpoint
-from logitline_worker.model.transformer import Transformer
-from logitline_worker.model.weights import load_weights
+from logitline_worker.graph.ops import Attend
+from logitline_worker.graph.values import Node
+from logitline_worker.models.registry import build, read_family
 from logitline_worker.sampling.pick import Draw, Pick, Report
 from logitline_worker.sampling.selection import select
 
@@ -146,20 +148,23 @@ def main(architecture, dtype, folder=None):
     mock.patch("triton.compiler.compile", compile_and_keep).start()
     with mock.patch("logitline_worker.backends.cuda.backend.open_device", return_value=gpu):
         backend = CudaBackend("cuda", dtype, lambda line: None)
-    if folder:
-        checkpoint = Checkpoint(folder, print)
-        sizes = replace(checkpoint.architecture, windows=(5, 0))
-        weights = load_weights(checkpoint, backend, range(2))
-    else:
-        sizes = replace(QWEN3_8B, windows=(0, 0), context=64)
-        weights = random_weights(sizes, backend, untouched)
-    model = Transformer(sizes, weights, backend, backend.cache(sizes.cache_shape, 1), 1100)
+    with contextlib.ExitStack() as files:
+        if folder:
+            checkpoint = Checkpoint(folder, print)
+            decoder = read_family(checkpoint.config)
+            graph = build(decoder, files.enter_context(checkpoint.tensors(decoder.tensor_name)))
+            op, out = next(node for node in graph.nodes if isinstance(node.op, Attend))
+            graph.nodes[out.base] = Node(dataclasses.replace(op, window=5), out)
+        else:
+            decoder = replace(QWEN3_8B, num_hidden_layers=2)
+            graph = random_graph(decoder, backend, untouched)
+        model, _ = compile_with_cache(backend, graph, pages=1, rows=1100, context=64)
 
     first = [Span(0, [0], [0])]
     model.extend(first)
     select(backend, model.read(first), [Pick(0, None)])
     ready, driver.launches = backend.compilations, 0
-    serve_varied_steps(backend, model, sizes.vocabulary)
+    serve_varied_steps(backend, model, decoder.vocab_size)
     counts = {"before_ready": ready, "after_ready": backend.compilations - ready, "launches": driver.launches}
     print(
         json.dumps({**counts, "steps": len(STEP_SIZES), "kernels": [describe(kernel) for kernel in kernels]})

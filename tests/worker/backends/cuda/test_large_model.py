@@ -9,13 +9,12 @@ import typer
 from msgspec.structs import replace
 
 from benchmarks.gpu import error, speed
-from benchmarks.gpu.random_model import QWEN3_8B, TINY, random_weights
+from benchmarks.gpu.random_model import QWEN3_8B, TINY, compile_with_cache, random_graph
 from logitline_worker.backends.interface import Span
-from logitline_worker.model.transformer import Transformer
-from logitline_worker.scheduling.pages import pages_for
+from logitline_worker.graph.state import pages_for
 
 INTERPRETED = triton.knobs.runtime.interpret
-SIZES = TINY if INTERPRETED else replace(QWEN3_8B, windows=(0,) * 4)
+SIZES = TINY if INTERPRETED else replace(QWEN3_8B, num_hidden_layers=4)
 LENGTH = 36 if INTERPRETED else 2400
 CHUNKS = (1, 7, 20) if INTERPRETED else (1, 7, 20, 64, 100, 300, 1000)
 
@@ -23,9 +22,8 @@ CHUNKS = (1, 7, 20) if INTERPRETED else (1, 7, 20, 64, 100, 300, 1000)
 @pytest.mark.parametrize("dtype", ["bfloat16"] if INTERPRETED else ["bfloat16", "float16", "float32"])
 def test_logits_have_the_same_bits_in_any_chunks_and_company(cuda, dtype):
     backend, rng, pages = cuda(dtype), random.Random(0), pages_for(LENGTH)
-    cache = backend.cache(SIZES.cache_shape, 2 * pages)
-    model = Transformer(SIZES, random_weights(SIZES, backend), backend, cache, LENGTH)
-    ids, other = (rng.choices(range(SIZES.vocabulary), k=LENGTH) for _ in range(2))
+    model, cache = compile_with_cache(backend, random_graph(SIZES, backend), 2 * pages, LENGTH, LENGTH)
+    ids, other = (rng.choices(range(SIZES.vocab_size), k=LENGTH) for _ in range(2))
     table, other_table = range(pages), range(pages, 2 * pages)
     model.extend([Span(0, ids, table)])
     expected = model.read([Span(LENGTH - 30, ids[-30:], table)])[:30].clone()
@@ -62,7 +60,7 @@ def test_the_speed_benchmark_fails_on_a_missed_goal_or_unlike_models(cuda, monke
     backend = cuda("bfloat16")
     monkeypatch.setattr(speed.StockModel, "_rotate", lambda self, x, positions: x)
     with pytest.raises(SystemExit, match="logits differ"):
-        speed.model_figures(backend, TINY, random_weights(TINY, backend), batch=1, length=20, repeats=1)
+        speed.model_figures(backend, TINY, random_graph(TINY, backend), batch=1, length=20, repeats=1)
 
 
 @pytest.mark.parametrize(("dtype", "least", "most"), [("bfloat16", 5e-3, 0.2), ("float16", 5e-4, 0.025)])

@@ -16,7 +16,7 @@ SIZE = 9001  # two whole blocks and a part
 
 
 def outcomes(backend, logits, picks):
-    buffer = backend.buffer(2 * len(picks), logits.shape[1], precise=True).fill_(float("nan"))
+    buffer = backend.buffer(2 * len(picks), logits.shape[1]).fill_(float("nan"))
     buffer[: len(picks)] = logits
     return [found.text if isinstance(found, SlotError) else found for found in select(backend, buffer, picks)]
 
@@ -127,7 +127,7 @@ def test_batches_that_share_a_buffer_come_back_in_one_transfer(cuda, monkeypatch
     logits = torch.randn(2, 2, 100, generator=torch.Generator().manual_seed(0))
     picks = [[Pick(1, Report("raw", 3, (4, 5))), Pick(2, None)], [Pick(3, Report("raw", 1, (6,)))] * 2]
     expected = outcomes(backend, logits[0], picks[0]) + outcomes(backend, logits[1], picks[1])
-    buffer, to_host = backend.buffer(2, 100, precise=True), torch.Tensor.cpu
+    buffer, to_host = backend.buffer(2, 100), torch.Tensor.cpu
 
     def batches():
         for values, asked in zip(logits, picks, strict=True):

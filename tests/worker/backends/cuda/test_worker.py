@@ -2,21 +2,29 @@
 
 import os
 import random
+import re
 import subprocess
 import sys
 
 import pytest
 import torch
+from msgspec.structs import replace
 
+from benchmarks.gpu.random_model import TINY
 from logitline_protocol import codec
 from logitline_protocol.engine import LoadError
 from logitline_protocol.lines import Hello, Ready
-from logitline_worker.backends.cuda.backend import CudaBackend
-from logitline_worker.backends.cuda.cache import page_bytes
 from logitline_worker.backends.cuda.device import Gpu
-from logitline_worker.backends.interface import CacheShape
-from tests.support.tiny_model import CONFIGS, VOCABULARY, write_tiny_model
+from logitline_worker.checkpoint.checkpoint import Checkpoint
+from logitline_worker.checkpoint.tensors import Tensors
+from logitline_worker.graph.ops import Embed
+from logitline_worker.graph.values import Graph
+from logitline_worker.models.registry import FAMILIES, build, read_family
+from tests.support.graphs import given
+from tests.support.tiny_model import VOCABULARY, write_tiny_model
 from tests.support.worker import Reply, alone, ask, make_worker, request, run
+
+SERVED = {"llama", "mistral", "qwen2", "qwen3", "gpt2"}
 
 
 def prompt(length, seed=0):
@@ -31,15 +39,22 @@ def logprobs(reply):
     ]
 
 
-def worker_process(model, *options, **environment):
-    command = [sys.executable, "-m", "logitline_worker", str(model), *options]
+def worker_process(model, *options, through=(), **environment):
+    command = [sys.executable, "-m", *through, "logitline_worker", str(model), *options]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     return subprocess.Popen(command, **pipes, text=True, env=os.environ | environment)
 
 
-@pytest.mark.parametrize("family", CONFIGS)
-def test_every_family_gives_the_cpus_tokens_in_float32(cuda, tmp_path, family):
+@pytest.mark.parametrize("family", [family.model_types[0] for family in FAMILIES])
+def test_every_family_gives_the_cpus_tokens_in_float32_or_is_refused_by_name(cuda, tmp_path, family):
     model = write_tiny_model(tmp_path, family)
+    graph = build(read_family(Checkpoint(str(model), print).config), Tensors())
+    try:
+        cuda("bfloat16").prepare(graph)
+    except LoadError as refusal:
+        named = re.search(r"the op (\w+), which the CUDA back end does not have", str(refusal))
+        assert family not in SERVED and named[1] in {type(node.op).__name__ for node in graph.nodes}
+        return
     begin = request(prompt(40), 3, seed=3, top_p=0.9, logprobs=2, prompt_logprobs=1, prompt_start=36)
     found, expected = (alone(make_worker(model, backend), begin) for backend in (cuda("float32"), None))
     assert found.tokens == expected.tokens
@@ -75,7 +90,7 @@ def test_beams_follow_the_cpus(cuda, tiny):
 
 def test_a_worker_process_gives_the_same_bits(cuda, tiny):
     begin, reply = request(prompt(5), 2, seed=4, logprobs=2), Reply()
-    with worker_process(tiny, "--device=cuda") as process:
+    with worker_process(tiny, "--device=cuda", through=["tests.support.interpreter"]) as process:
         print(codec.encode(Hello()), codec.encode(begin), sep="\n", file=process.stdin, flush=True)
         ready = codec.decode_reply(process.stdout.readline().strip())
         while not reply.end:
@@ -90,11 +105,16 @@ def test_each_compute_type_has_its_own_fingerprint(cuda, tiny):
     assert len({make_worker(tiny, backend).ready.fingerprint for backend in backends}) == 4
 
 
-def test_asking_for_cuda_without_a_gpu_is_one_line(tiny):
-    with worker_process(tiny, "--device=cuda", TRITON_INTERPRET="0", CUDA_VISIBLE_DEVICES="") as process:
+@pytest.mark.parametrize(
+    ("interpret", "need"), [("0", "an NVIDIA GPU, and "), ("1", "TRITON_INTERPRET unset: ")]
+)
+def test_asking_for_cuda_without_a_gpu_is_one_line(tiny, interpret, need):
+    with worker_process(
+        tiny, "--device=cuda", TRITON_INTERPRET=interpret, CUDA_VISIBLE_DEVICES=""
+    ) as process:
         assert process.wait(timeout=120) == 2
         (line,) = process.stderr.readlines()
-    assert line.startswith("error: --device cuda needs an NVIDIA GPU, and ")
+    assert line.startswith(f"error: --device cuda needs {need}")
 
 
 @pytest.mark.parametrize(
@@ -127,9 +147,28 @@ def test_an_update_without_room_leaves_the_old_weights_serving(cuda, tiny, tmp_p
 
 
 @pytest.mark.parametrize(("free_mib", "cache_mib"), [(3072 + 4000, 3998), (1000, 498), (6, 3)])
-def test_the_cache_takes_the_free_memory_less_room_to_work_and_to_update(monkeypatch, free_mib, cache_mib):
-    backend, shape = CudaBackend("cuda", None, print), CacheShape(4, 4, 2, 64, 256)
-    backend.matrix(torch.zeros(1024, 1024))
-    monkeypatch.setattr(backend.device, "free_bytes", lambda: free_mib << 20)
-    assert page_bytes(shape, backend.dtype) == 32 * (4 * 2 * 2 * 64 * 2 + 256 * 4 + 4 * 64 * 2)
-    assert backend.affordable_pages(shape) == (cache_mib << 20) // page_bytes(shape, backend.dtype)
+def test_the_cache_takes_the_free_memory_less_room_to_work_and_to_update(
+    cuda, monkeypatch, free_mib, cache_mib
+):
+    backend, graph = cuda("bfloat16"), Graph()
+    graph.add(Embed(given(torch.zeros(1024, 1024))))  # 2 MiB in the compute type
+    monkeypatch.setattr(backend.device, "free_bytes", lambda: (free_mib + 2) << 20)
+    assert backend.cache_bytes(graph) == cache_mib << 20
+
+
+def test_a_page_holds_a_float32_residual_and_the_cache_at_most_four_million_tokens(cuda, monkeypatch):
+    sizes = {"num_hidden_layers": 4, "num_key_value_heads": 2, "head_dim": 64, "hidden_size": 256}
+    backend, graph = cuda("bfloat16"), build(replace(TINY, **sizes), Tensors())
+    page = backend.bytes_of(backend.prepare(graph).layout).pages
+    assert page == 32 * (4 * 2 * 2 * 64 * 2 + 256 * 4 + 4 * 64 * 2)
+    monkeypatch.setattr(backend.device, "free_bytes", lambda: 80 << 30)
+    assert backend.cache_bytes(graph) == 2**22 // 32 * page
+
+
+def test_weights_that_cannot_fit_are_refused_at_the_start_and_in_an_update(cuda, tiny, monkeypatch):
+    backend = cuda("bfloat16")
+    worker = make_worker(tiny, backend)
+    monkeypatch.setattr(backend.device, "free_bytes", lambda: 1000)
+    for load in lambda: make_worker(tiny, backend), lambda: worker.load(str(tiny), "2"):
+        with pytest.raises(LoadError, match=r"weights take 0\.0 GiB, and the GPU has 0\.0 GiB free"):
+            load()

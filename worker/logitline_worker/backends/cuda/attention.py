@@ -12,6 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
+from logitline_worker.backends.cuda.activations import bounded
 from logitline_worker.backends.cuda.heads import cache_offset
 from logitline_worker.backends.cuda.rows import (
     LAST_POSITION,
@@ -24,9 +25,10 @@ from logitline_worker.backends.cuda.rows import (
     field,
 )
 from logitline_worker.backends.cuda.rowwise import own_tile
-from logitline_worker.backends.interface import CacheShape
+from logitline_worker.graph.ops import Attend
 from logitline_worker.graph.state import PAGE_SIZE
 
+LOG2_E = tl.constexpr(math.log2(math.e))  # scores are multiplied by it, for exp2
 SPLITS = tl.constexpr(8)
 _STRIPE = tl.constexpr(256)
 _PAGE = tl.constexpr(PAGE_SIZE)
@@ -40,17 +42,15 @@ class AttentionTile(NamedTuple):
     keys: int
     columns: int
     rows: int
-    scale: float  # for exp2
 
 
-def attention_tile(shape: CacheShape, dtype: torch.dtype) -> AttentionTile:
-    group, columns = shape.heads // shape.kv_heads, triton.next_power_of_2(shape.head_size)
+def attention_tile(op: Attend, dtype: torch.dtype) -> AttentionTile:
+    group = op.queries.width // (op.state.heads * op.state.head_size)
+    columns = triton.next_power_of_2(op.state.head_size)
     # Larger ones would outgrow the registers or the shared memory.
     side = 16 if dtype == torch.float32 else 64 if columns <= 128 else 32
     queries = max(side, triton.next_power_of_2(group))
-    return AttentionTile(
-        queries, side, columns, queries // group, math.log2(math.e) / math.sqrt(shape.head_size)
-    )
+    return AttentionTile(queries, side, columns, queries // group)
 
 
 @triton.jit
@@ -81,6 +81,7 @@ def attend(
     sums: tl.tensor,  # [row, head, split, WIDTH]
     scales: tl.tensor,  # [row, head, split, 2]: the highest score, and the total weight relative to it
     scale: tl.tensor,
+    SOFTCAP: tl.constexpr,
     WINDOW: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -126,6 +127,8 @@ def attend(
                 if WINDOW:
                     visible &= seen[None, :] > position - WINDOW
                 scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
+                if SOFTCAP > 0:
+                    scores = bounded(scores, SOFTCAP)
                 scores = tl.where(visible, scores, float("-inf"))
                 higher = tl.maximum(peak, tl.max(scores, 1))
                 shares, fade = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
@@ -144,6 +147,7 @@ def merge(
     rows: tl.tensor,
     sums: tl.tensor,
     scales: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
     HEADS: tl.constexpr,
@@ -157,8 +161,14 @@ def merge(
     row, split = index // HEADS, tl.arange(0, SPLITS)[None, :]
     part, begun = index * SPLITS + split, (index < count) & (split * _STRIPE <= field(rows, row, POSITION))
     peaks = tl.load(scales + part * 2, mask=begun, other=_NO_PEAK)
-    fades = tl.exp2(peaks - tl.max(peaks, 1, keep_dims=True))
+    top = tl.max(peaks, 1, keep_dims=True)
+    if sinks is not None:
+        sink = tl.load(sinks + index % HEADS) * LOG2_E
+        top = tl.maximum(top, sink)
+    fades = tl.exp2(peaks - top)
     weight = tl.sum(fades * tl.load(scales + part * 2 + 1, mask=begun, other=0), 1, keep_dims=True)
+    if sinks is not None:
+        weight += tl.exp2(sink - top)
     places = sums + part[:, :, None] * WIDTH + column[:, None, :]
     totals = tl.load(places, mask=begun[:, :, None] & live[:, None, :], other=0)
     result = tl.sum(totals * fades[:, :, None], 1) / weight

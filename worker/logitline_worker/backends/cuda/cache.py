@@ -1,31 +1,43 @@
-"""Where the GPU keeps keys, values and stashed states. Only the residual stream is always float32."""
+"""Where the GPU keeps keys, values and stashed values."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
+from torch import Tensor
 
-from logitline_worker.backends.interface import CacheShape, PageCopy
-from logitline_worker.graph.state import PAGE_SIZE
+from logitline_worker.backends.cuda.passes import CudaLayout
+from logitline_worker.backends.interface import PageCopy
+from logitline_worker.backends.passes import Layout
+from logitline_worker.graph.state import PAGE_SIZE, KeyValues
 
 
 class CudaCache:
-    def __init__(self, shape: CacheShape, pages: int, dtype: torch.dtype, place: torch.device) -> None:
-        self.shape = shape
-        page = (shape.kv_heads, PAGE_SIZE, shape.head_size)
-        self.kv = torch.empty(shape.layers, 2, pages, *page, dtype=dtype, device=place)
-        self.residuals = torch.empty(pages, PAGE_SIZE, shape.hidden_size, dtype=torch.float32, device=place)
-        self.queries = torch.empty(pages, PAGE_SIZE, shape.heads * shape.head_size, dtype=dtype, device=place)
+    def __init__(self, layout: Layout, pages: int, dtype: torch.dtype, place: torch.device) -> None:
+        assert isinstance(layout, CudaLayout)
+        self._states, empty = layout.paged, partial(torch.empty, device=place)
+        heads, size = next(((state.heads, state.head_size) for state in layout.paged), (0, 0))
+        self.kv = empty(len(layout.paged), 2, pages, heads, PAGE_SIZE, size, dtype=dtype)
+        self.stashes = [
+            empty(pages, PAGE_SIZE, width, dtype=kept_as)
+            for width, kept_as in zip(layout.stashed, layout.stashed_types, strict=True)
+        ]
 
-    def copy(self, copies: Sequence[PageCopy]) -> None:
-        for source, target, positions in copies:
+    def __getitem__(self, state: KeyValues) -> Tensor:
+        """[keys or values, page, head, position, dimension]"""
+        return self.kv[self._states.index(state)]
+
+    def copy(self, pages: Sequence[PageCopy], window_pages: Sequence[PageCopy] = ()) -> None:
+        """There are no window pages: a sliding layer's keys and values stay with the others."""
+        for source, target, positions in pages:
             self.kv[:, :, target, :, :positions] = self.kv[:, :, source, :, :positions]
-            for stash in self.residuals, self.queries:
+            for stash in self.stashes:
                 stash[target, :positions] = stash[source, :positions]
 
-    def give_back(self, pages: range) -> None:
+    def give_back(self, part: str, numbers: range) -> None:
         """The cache keeps its memory, because captured graphs hold its addresses."""
 
 
-def page_bytes(shape: CacheShape, dtype: torch.dtype) -> int:
-    page = CudaCache(shape, 1, dtype, torch.device("meta"))
-    return page.kv.nbytes + page.residuals.nbytes + page.queries.nbytes
+def page_bytes(layout: Layout, dtype: torch.dtype) -> int:
+    page = CudaCache(layout, 1, dtype, torch.device("meta"))
+    return sum(part.nbytes for part in (page.kv, *page.stashes))

@@ -1,10 +1,9 @@
-"""Where the kernels run: a GPU, or Triton's interpreter on the CPU under TRITON_INTERPRET=1."""
+"""Where the kernels run."""
 
 import subprocess
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -13,7 +12,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from logitline_protocol.engine import LoadError
-from logitline_worker.backends.cuda.interpreter import mend_interpreter
 
 Work = Callable[[], object]
 
@@ -65,30 +63,19 @@ class Gpu:
         return torch.cuda.mem_get_info(self.place)[0]
 
     def record(self, launches: Sequence[Work]) -> Work:
-        _run(launches)  # compiling and loading a kernel cannot be captured
+        run_all(launches)  # compiling and loading a kernel cannot be captured
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
-            _run(launches)
+            run_all(launches)
         return graph.replay
 
 
-class Interpreter:
-    place = torch.device("cpu")
-    architecture = "interpreter"
-    programs = 3
-
-    def __init__(self) -> None:
-        mend_interpreter()
-
-    def free_bytes(self) -> int:
-        return 256 << 20
-
-    def record(self, launches: Sequence[Work]) -> Work:
-        return partial(_run, launches)
-
-
 def open_device(name: str) -> Device:
-    return Interpreter() if triton.knobs.runtime.interpret else Gpu(name)
+    if triton.knobs.runtime.interpret:
+        raise LoadError(
+            f"--device {name} needs TRITON_INTERPRET unset: Triton's interpreter gives wrong numbers"
+        )
+    return Gpu(name)
 
 
 def upload(values: NDArray[Any], place: torch.device) -> Tensor:
@@ -104,6 +91,6 @@ def room_for(what: str) -> Iterator[None]:
         raise LoadError(f"the GPU has too little free memory for {what}") from None
 
 
-def _run(launches: Sequence[Work]) -> None:
+def run_all(launches: Sequence[Work]) -> None:
     for launch in launches:
         launch()

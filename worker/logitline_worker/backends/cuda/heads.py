@@ -27,64 +27,71 @@ def _prepared(
     rotary: tl.tensor,
     norm: tl.tensor,
     epsilon: tl.tensor,
+    PAIRS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    HALF: tl.constexpr = WIDTH // 2
-    across = (column + HALF) % WIDTH
     x = tl.load(heads + column, mask=live, other=0).to(tl.float32)
-    partner = tl.load(heads + across, mask=live, other=0).to(tl.float32)
     if norm is not None:
         scale = inverse_rms(x, epsilon, WIDTH)
         x = x * scale * tl.load(norm + column, mask=column < WIDTH, other=0)
-        partner = partner * scale * tl.load(norm + across)
     if rotary is not None:
-        angles = rotary + position * WIDTH + column % HALF
-        x = x * tl.load(angles) + tl.where(column < HALF, -partner, partner) * tl.load(angles + HALF)
+        across = (column + PAIRS) % (2 * PAIRS)
+        partner = tl.load(heads + across, mask=live, other=0).to(tl.float32)
+        if norm is not None:
+            partner = partner * scale * tl.load(norm + across)
+        angles = rotary + position * (2 * PAIRS) + column % PAIRS
+        turned = x * tl.load(angles) + tl.where(column < PAIRS, -partner, partner) * tl.load(angles + PAIRS)
+        x = tl.where(column < 2 * PAIRS, turned, x)
     return x
 
 
 @triton.jit
 def prepare_queries(
     rows: tl.tensor,
-    qkv: tl.tensor,
-    stride: tl.tensor,
+    x: tl.tensor,
+    x_stride: tl.tensor,
     rotary: tl.tensor,
     norm: tl.tensor,
     epsilon: tl.tensor,
     queries: tl.tensor,
     HEADS: tl.constexpr,
+    PAIRS: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     index, column, live = own_tile(tl.load(rows + ROW_COUNT) * HEADS, WIDTH, ROWS, COLUMNS)
     row = index // HEADS
-    heads = qkv + row * stride + index % HEADS * WIDTH
-    query = _prepared(heads, column, live, field(rows, row, POSITION), rotary, norm, epsilon, WIDTH)
+    heads = x + row * x_stride + index % HEADS * WIDTH
+    query = _prepared(heads, column, live, field(rows, row, POSITION), rotary, norm, epsilon, PAIRS, WIDTH)
     tl.store(queries + index * WIDTH + column, query, mask=live)
 
 
 @triton.jit
 def store_kv(
     rows: tl.tensor,
-    kv: tl.tensor,
-    stride: tl.tensor,
+    new_keys: tl.tensor,
+    new_keys_stride: tl.tensor,
+    new_values: tl.tensor,
+    new_values_stride: tl.tensor,
     rotary: tl.tensor,
     norm: tl.tensor,
     epsilon: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     KV_HEADS: tl.constexpr,
+    PAIRS: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     index, column, live = own_tile(tl.load(rows + ROW_COUNT) * KV_HEADS, WIDTH, ROWS, COLUMNS)
     row, head = index // KV_HEADS, index % KV_HEADS
-    heads = kv + row * stride + head * WIDTH
-    key = _prepared(heads, column, live, field(rows, row, POSITION), rotary, norm, epsilon, WIDTH)
+    heads = new_keys + row * new_keys_stride + head * WIDTH
+    key = _prepared(heads, column, live, field(rows, row, POSITION), rotary, norm, epsilon, PAIRS, WIDTH)
     key = key.to(keys.dtype.element_ty).to(tl.float32)
-    value = tl.load(heads + KV_HEADS * WIDTH + column, mask=live, other=0).to(tl.float32)
+    value = tl.load(new_values + row * new_values_stride + head * WIDTH + column, mask=live, other=0)
+    value = value.to(tl.float32)
     # A dot multiplies a masked position's value by 0, so an overflow there would reach earlier rows.
     # It is kept as a NaN in the key instead, which reaches exactly the rows that attend to it.
     finite = (tl.abs(key) < float("inf")) & (tl.abs(value) < float("inf"))

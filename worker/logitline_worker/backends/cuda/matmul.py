@@ -5,7 +5,6 @@ shape of a tile decides only who computes an output.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -13,13 +12,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from logitline_worker.backends.cuda.launch import Launch
+from logitline_worker.backends.cuda.activations import activate, gate
+from logitline_worker.backends.cuda.launch import Launch, strided
 from logitline_worker.backends.cuda.rows import ROW_COUNT
-from logitline_worker.backends.interface import Activation
+from logitline_worker.graph.ops import Activation
 
 
-@dataclass(frozen=True)
-class CudaMatrix:
+class CudaMatrix(NamedTuple):
     weight: Tensor  # [outputs, inputs], contiguous
     bias: Tensor | None = None
     activation: Activation | None = None
@@ -40,15 +39,6 @@ _TENSOR_CORE_TILES = (Tile(16, 32, 256, 4, 4), Tile(64, 32, 128, 4, 4), Tile(128
 _FLOAT32_TILES = (Tile(16, 32, 32, 4, 3), Tile(64, 64, 16, 4, 3))
 
 
-@triton.jit
-def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    if ACTIVATION == "silu":
-        x = x / (1 + tl.exp(-x))
-    if ACTIVATION == "gelu":  # (1 + tanh(y)) / 2 = 1 / (1 + exp(-2y))
-        x = x / (1 + tl.exp((x + x * x * x * 0.044715) * -1.5957691216057308))
-    return x
-
-
 # `inputs` is no constant: a loop known to run once would let the compiler start the sum from the bias.
 @triton.jit
 def _matmul(
@@ -57,13 +47,16 @@ def _matmul(
     x_stride: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
+    onto: tl.tensor,
+    onto_stride: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
     inputs: tl.tensor,
     outputs: tl.tensor,
     ACTIVATION: tl.constexpr,
+    LIMIT: tl.constexpr,
+    SLOPE: tl.constexpr,
     PARTS: tl.constexpr,
-    ADD: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -87,28 +80,40 @@ def _matmul(
     if bias is not None:
         total += tl.load(bias + source)
     if PARTS == 2:
-        gate, up = tl.split(tl.reshape(total, (ROWS, COLUMNS // 2, 2)))
-        result = _activate(gate, ACTIVATION) * up
+        gates, up = tl.split(tl.reshape(total, (ROWS, COLUMNS // 2, 2)))
+        result = gate(gates, up, ACTIVATION, LIMIT, SLOPE)
     else:
-        result = _activate(total, ACTIVATION)
+        result = activate(total, ACTIVATION, LIMIT, SLOPE)
     output = (tl.program_id(1) * (COLUMNS // PARTS) + tl.arange(0, COLUMNS // PARTS))[None, :]
-    targets, live = out + row * out_stride + output, (row < count) & (output < outputs)
-    if ADD:
-        result += tl.load(targets, mask=live)
-    tl.store(targets, result, mask=live)
+    live = (row < count) & (output < outputs)
+    if onto is not None:
+        result += tl.load(onto + row * onto_stride + output, mask=live)
+    tl.store(out + row * out_stride + output, result, mask=live)
 
 
 def matmul(
-    rows: Tensor, count: int, tile: Tile, x: Tensor, matrix: CudaMatrix, out: Tensor, add: bool
+    rows: Tensor, count: int, tile: Tile, x: Tensor, matrix: CudaMatrix, out: Tensor, onto: Tensor | None
 ) -> Launch:
+    name, limit, slope = matrix.activation or (None, None, None)
     columns, inputs = matrix.weight.shape
     parts = 2 if matrix.gated else 1
     return Launch(
         _matmul,
         # Row tiles come first, so that programs which read the same weights run together.
         (triton.cdiv(count, tile.rows), triton.cdiv(columns, tile.columns)),
-        *(rows, x, x.stride(0), out, out.stride(0), matrix.weight, matrix.bias, inputs, columns // parts),
-        *(matrix.activation, parts, add, tile.rows, tile.columns, tile.depth),
+        rows=rows,
+        **strided(x=x, out=out, onto=onto),
+        weight=matrix.weight,
+        bias=matrix.bias,
+        inputs=inputs,
+        outputs=columns // parts,
+        ACTIVATION=name,
+        LIMIT=limit,
+        SLOPE=slope,
+        PARTS=parts,
+        ROWS=tile.rows,
+        COLUMNS=tile.columns,
+        DEPTH=tile.depth,
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
@@ -129,5 +134,5 @@ def agreeing_tiles(dtype: torch.dtype, place: torch.device) -> list[Tile]:
     rows = torch.tensor([count], device=place)
     products = torch.zeros(len(tiles), count, len(weight), device=place)
     for tile, out in zip(tiles, products, strict=True):
-        matmul(rows, count, tile, x, CudaMatrix(weight), out, add=False)()
+        matmul(rows, count, tile, x, CudaMatrix(weight), out, onto=None)()
     return [tile for tile, out in zip(tiles, products, strict=True) if torch.equal(out, products[-1])]

@@ -36,7 +36,7 @@ class Rows:
         rows: list[tuple[int, int, int]] = []
         tiles: list[tuple[int, int, int]] = []
         tables: list[int] = []
-        for start, tokens, pages in spans:
+        for start, tokens, pages, *_ in spans:
             for first in range(0, len(tokens), self._tile_rows):
                 tiles.append((len(rows) + first, min(self._tile_rows, len(tokens) - first), len(tables)))
             for position, token in enumerate(tokens, start):

@@ -30,18 +30,18 @@ def embed(
     table: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
+    onto: tl.tensor,
+    onto_stride: tl.tensor,
     FIELD: tl.constexpr,
-    ADD: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     row, column, live = own_tile(tl.load(rows + ROW_COUNT), WIDTH, ROWS, COLUMNS)
     values = tl.load(table + field(rows, row, FIELD) * WIDTH + column, mask=live).to(tl.float32)
-    targets = out + row * out_stride + column
-    if ADD:
-        values += tl.load(targets, mask=live)
-    tl.store(targets, values, mask=live)
+    if onto is not None:
+        values += tl.load(onto + row * onto_stride + column, mask=live)
+    tl.store(out + row * out_stride + column, values, mask=live)
 
 
 @triton.jit
@@ -54,18 +54,20 @@ def normalize(
     weight: tl.tensor,
     bias: tl.tensor,
     epsilon: tl.tensor,
+    GROUPS: tl.constexpr,  # in a row, each WIDTH wide
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    row, column, live = own_tile(tl.load(rows + ROW_COUNT), WIDTH, ROWS, COLUMNS)
-    values = tl.load(x + row * x_stride + column, mask=live, other=0).to(tl.float32)
+    index, column, live = own_tile(tl.load(rows + ROW_COUNT) * GROUPS, WIDTH, ROWS, COLUMNS)
+    row, start = index // GROUPS, index % GROUPS * WIDTH
+    values = tl.load(x + row * x_stride + start + column, mask=live, other=0).to(tl.float32)
     if bias is not None:
         values = tl.where(live, values - tl.sum(values, 1, keep_dims=True) / WIDTH, 0)
     values = values * inverse_rms(values, epsilon, WIDTH) * tl.load(weight + column, mask=column < WIDTH)
     if bias is not None:
         values += tl.load(bias + column, mask=column < WIDTH)
-    tl.store(out + row * out_stride + column, values, mask=live)
+    tl.store(out + row * out_stride + start + column, values, mask=live)
 
 
 @triton.jit

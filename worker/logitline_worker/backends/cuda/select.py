@@ -152,8 +152,23 @@ def select(logits: Tensor, table: PickTable) -> Selected:
     out = torch.zeros(ends[-1], dtype=torch.int32, device=logits.device)
     size = logits.shape[1]
     lane_ids = triton.next_power_of_2(triton.cdiv(size, BLOCK.value))
-    arguments = (logits, logits.stride(0), size, words, *part_ends[:3], out, *ends[:3], lane_ids)
-    Launch(_select, (len(table.picks),), *arguments, num_warps=_WARPS)()
+    Launch(
+        _select,
+        (len(table.picks),),
+        logits=logits,
+        stride=logits.stride(0),
+        size=size,
+        table=words,
+        edits_at=part_ends[0],
+        masks_at=part_ends[1],
+        named_at=part_ends[2],
+        out=out,
+        top_at=ends[0],
+        named_logprobs_at=ends[1],
+        unedited_at=ends[2],
+        LANE_IDS=lane_ids,
+        num_warps=_WARPS,
+    )()
     return Selected(out[: ends[2]], ends[:2])
 
 

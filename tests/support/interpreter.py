@@ -1,24 +1,46 @@
-"""Makes Triton's interpreter compute as a GPU does, where the difference matters.
+"""Runs the CUDA back end in Triton's interpreter, made to compute as a GPU does where the difference matters.
+
+TRITON_INTERPRET=1 python -m tests.support.interpreter MODULE [ARGUMENTS]
 
 As it comes, it truncates to bfloat16 where a GPU rounds, multiplies bfloat16's bits as if they were
 integers, leaves the order of a dot's sum to BLAS, and warns of every infinity.
 """
 
-from functools import cache
-from typing import Any
+import runpy
+import sys
+from functools import cache, partial
 
 import numpy as np
 import torch
+import triton
 import triton.language as tl
-from numpy.typing import NDArray
 from triton.runtime import interpreter
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle, interpreter_builder
+
+from logitline_worker.backends.cuda import backend
+from logitline_worker.backends.cuda.device import run_all
 
 _INSTRUCTION_DEPTH = 16  # products that a tensor core adds to its accumulator at once
 
 
+class Interpreter:
+    place = torch.device("cpu")
+    architecture = "interpreter"
+    programs = 3
+
+    def free_bytes(self):
+        return 1 << 30
+
+    def record(self, launches):
+        return partial(run_all, launches)
+
+
 @cache
-def mend_interpreter() -> None:
+def use_interpreter():
+    """For the rest of this process, if it was started under TRITON_INTERPRET=1."""
+    if not triton.knobs.runtime.interpret:
+        return
+    backend.open_device = lambda name: Interpreter()
     interpreter_builder.cast_impl = _cast
     interpreter_builder.create_dot = _dot
     GridExecutor.__call__ = np.errstate(all="ignore")(GridExecutor.__call__)
@@ -30,12 +52,12 @@ def mend_interpreter() -> None:
     interpreter._patch_lang = lambda function: interpreter._LangPatchScope()
 
 
-def _values(handle: Any) -> NDArray[Any]:
-    data: NDArray[Any] = handle.data
+def _values(handle):
+    data = handle.data
     return (data.astype(np.uint32) << 16).view(np.float32) if handle.dtype.scalar == tl.bfloat16 else data
 
 
-def _cast(source: Any, target: Any) -> Any:
+def _cast(source, target):
     if target.scalar == tl.bfloat16:
         return TensorHandle(torch.tensor(source.data).bfloat16().view(torch.uint16).numpy(), tl.bfloat16)
     if source.dtype.scalar == tl.bfloat16:
@@ -43,7 +65,7 @@ def _cast(source: Any, target: Any) -> Any:
     return InterpreterBuilder.cast_impl(interpreter_builder, source, target)
 
 
-def _dot(left: Any, right: Any, accumulator: Any, *options: object) -> Any:
+def _dot(left, right, accumulator, *options):
     lefts, rights, total = (
         _values(left).astype(np.float64),
         _values(right).astype(np.float64),
@@ -53,3 +75,9 @@ def _dot(left: Any, right: Any, accumulator: Any, *options: object) -> Any:
         step = slice(start, start + _INSTRUCTION_DEPTH)
         total = (total + lefts[:, step] @ rights[step]).astype(np.float32)
     return TensorHandle(total, tl.float32)
+
+
+if __name__ == "__main__":
+    use_interpreter()
+    del sys.argv[0]
+    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
