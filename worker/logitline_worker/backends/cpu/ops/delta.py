@@ -41,6 +41,10 @@ from logitline_worker.graph.ops import DeltaRule
 from logitline_worker.graph.values import Value
 
 _RUN = LANES  # positions, so that their decays are one vector
+# A run is 16 decays, 16 strengths, and [16 dimensions, position and one more, key and query, 16]. So a key's
+# query and the next key are at constant distances, and the inner loop needs no index registers.
+_PAIR = 2 * LANES
+_BAND = (_RUN + 1) * _PAIR
 _EPSILON = 1e-6
 # Sums start here instead of at 0. It is too small to matter, costs no instruction, and keeps a state that
 # only decays clear of subnormals, which are slow. Processors differ in how they would flush them.
@@ -54,22 +58,23 @@ def _scale_to(length: float, x: Pointer, size: int, out: Pointer) -> None:
         squares = fma(load(x + index), load(x + index), squares)
     scale = splat(length / math.sqrt(float64(lane_sum(squares))))
     for index in range(0, size, LANES):
-        store(out + index, fma(load(x + index), scale, _FLOOR))
+        store(out + index // LANES * _BAND, fma(load(x + index), scale, _FLOOR))
 
 
 @routine
 def _prepare(job: Record, head: int, row: int, count: int, run: Pointer) -> None:
-    """A run is 16 decays, 16 strengths, and then each position's key and query."""
     size, column = job.key_size, head // job.group * job.key_size
     store(run, splat(0.0))
     store(run + _RUN, splat(0.0))
     for step in range(count):
         run[step] = floats(job.forget)[(row + step) * job.forget_stride + head]
         run[_RUN + step] = floats(job.write)[(row + step) * job.write_stride + head]
-        key = run + 2 * (_RUN + step * size)
+        key = run + 2 * _RUN + step * _PAIR
         _scale_to(1.0, floats(job.keys) + (row + step) * job.keys_stride + column, size, key)
         query = floats(job.queries) + (row + step) * job.queries_stride + column
-        _scale_to(1 / math.sqrt(size), query, size, key + size)
+        _scale_to(1 / math.sqrt(size), query, size, key + LANES)
+    for band in range(size // LANES):
+        store(run + 2 * _RUN + band * _BAND + count * _PAIR, splat(0.0))
     log_rate = splat(floats(job.log_rate)[head])
     rate = exp(where(log_rate > 88.0, 88.0, log_rate))
     store(run, exp(softplus(load(run) + floats(job.forget_bias)[head]) * rate * -1.0))
@@ -79,38 +84,38 @@ def _prepare(job: Record, head: int, row: int, count: int, run: Pointer) -> None
 @inline
 def _recall(key: Pointer, strip: Pointer, size: int) -> Vec:
     even = odd = splat(_FLOOR)
-    for index in range(0, size, 2):
-        even = fma(key[index], load(strip + index * LANES), even)
-        odd = fma(key[index + 1], load(strip + (index + 1) * LANES), odd)
+    for _ in range(size // LANES):
+        for index in range(0, LANES, 2):
+            even = fma(key[index], load(strip + index * LANES), even)
+            odd = fma(key[index + 1], load(strip + (index + 1) * LANES), odd)
+        key, strip = key + _BAND, strip + LANES * LANES
     return even + odd
 
 
 @inline
+def _update_row(source: Pointer, target: Pointer, index: int, key: Pointer, decay: Vec, change: Vec) -> Vec:
+    state = fma(key[index], change, fma(load(source + index * LANES), decay, _FLOOR))
+    store(target + index * LANES, state)
+    return state
+
+
+@inline
 def _update(
-    source: Pointer,
-    target: Pointer,
-    size: int,
-    decay: Vec,
-    change: Vec,
-    key: Pointer,
-    next_key: Pointer,
-    ahead: int,
+    source: Pointer, target: Pointer, size: int, key: Pointer, decay: Vec, change: Vec, cold: bool
 ) -> tuple[Vec, Vec]:
     """One position, in one pass over a strip. Returns its output, and `_recall` for the next position."""
-    query = key + size
     out_even = out_odd = even = odd = splat(_FLOOR)
-    for first in range(0, size, 4):
-        for index in (first, first + 2):
-            place = index * LANES
-            if ahead:
-                prefetch(ahead + 4 * place)
-                prefetch(ahead + 4 * (place + LANES))
-            state = fma(key[index], change, fma(load(source + place), decay, _FLOOR))
-            store(target + place, state)
+    for _ in range(size // LANES):
+        query, next_key = key + LANES, key + _PAIR
+        for index in range(0, LANES, 2):
+            if cold:
+                prefetch(address_of(source + (size + index) * LANES))
+                prefetch(address_of(source + (size + index + 1) * LANES))
+            state = _update_row(source, target, index, key, decay, change)
             out_even, even = fma(query[index], state, out_even), fma(next_key[index], state, even)
-            state = fma(key[index + 1], change, fma(load(source + place + LANES), decay, _FLOOR))
-            store(target + place + LANES, state)
+            state = _update_row(source, target, index + 1, key, decay, change)
             out_odd, odd = fma(query[index + 1], state, out_odd), fma(next_key[index + 1], state, odd)
+        key, source, target = key + _BAND, source + LANES * LANES, target + LANES * LANES
     return out_even + out_odd, even + odd
 
 
@@ -134,14 +139,12 @@ def _advance(
                 prefetch(address_of(out + _RUN * job.out_stride))
             decay = splat(run[step])
             change = fma(fma(recalled, -run[step], load(values)), run[_RUN + step], _FLOOR)
-            next_key = key + 2 * size if step + 1 < count else key
             if step:
-                result, recalled = _update(after, after, size, decay, change, key, next_key, 0)
-            else:
-                ahead = address_of(before + LANES * size)
-                result, recalled = _update(before, after, size, decay, change, key, next_key, ahead)
+                result, recalled = _update(after, after, size, key, decay, change, False)
+            else:  # which also fetches the next strip
+                result, recalled = _update(before, after, size, key, decay, change, True)
             store(out, result)
-            key, values, out = next_key, values + job.values_stride, out + job.out_stride
+            key, values, out = key + _PAIR, values + job.values_stride, out + job.out_stride
 
 
 def delta_rule(job: Record, rows: Record, item: int, scratch: Pointer) -> None:
@@ -178,7 +181,7 @@ _DELTA_RULE = Kernel(
 def _record(program: Program, op: DeltaRule, out: Value) -> None:
     holdings, heads = program.holdings, op.forget.width
     value_size = out.width // heads
-    holdings.team.reserve_scratch(op.key_size * value_size + 2 * _RUN * (1 + op.key_size))
+    holdings.team.reserve_scratch(op.key_size * value_size + 2 * _RUN + op.key_size // LANES * _BAND)
     program.add(
         _DELTA_RULE,
         "spans",
