@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from logitline_protocol.backlog import Backlog
 from logitline_protocol.codec import BeginError, ProtocolError
-from logitline_protocol.engine import Engine, LoadError
+from logitline_protocol.engine import HostedEngine, LoadError
 from logitline_protocol.lines import (
     VERSION,
     Begin,
@@ -29,7 +29,7 @@ Input = Hello | Begin | Stop | Flush | Load | ProtocolError
 
 
 class Dispatcher:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: HostedEngine) -> None:
         self._engine = engine
         self._numbers = itertools.count()
         # For each connection past its HELLO: its open slots, and the engine's number for each.

@@ -9,7 +9,7 @@ class LoadError(Exception):
     """A model cannot be served. The message is one line for the user."""
 
 
-class Engine(Protocol):
+class HostedEngine(Protocol):
     """The host calls `status` from its own thread at any time, and all else from the main thread.
 
     Slot numbers are the host's own, so they are unique across connections, and a BGEN
@@ -36,3 +36,6 @@ class Engine(Protocol):
 
     def load(self, model: str, weight_version: str) -> None:
         """Change the weights, or raise LoadError and keep them. Called only when not busy."""
+
+
+Engine = HostedEngine  # its name in the first release

@@ -12,7 +12,7 @@ from queue import SimpleQueue
 from logitline_protocol.borrowed import Borrowed
 from logitline_protocol.codec import ProtocolError, decode_command, encode
 from logitline_protocol.dispatch import Dispatcher
-from logitline_protocol.engine import Engine
+from logitline_protocol.engine import HostedEngine
 from logitline_protocol.lines import Bye, Ping, Pong, Share, Unshare
 from logitline_protocol.transport.listener import Listener, Receiver
 
@@ -20,7 +20,7 @@ _PING = re.compile(r"\s*PING\s+([0-9]{1,100})\s*")
 _INPUT_SECONDS = 0.1  # of parsing and admitting, between two steps
 
 
-def serve(engine: Engine, listener: Listener) -> None:
+def serve(engine: HostedEngine, listener: Listener) -> None:
     """Run the engine in this thread until SIGTERM, SIGINT or the end of the listener's input.
 
     An exception out of the engine passes through, since its state can no longer be trusted.
@@ -35,7 +35,7 @@ def serve(engine: Engine, listener: Listener) -> None:
 class Host(Receiver):
     """PING is answered in whichever thread reads it. All else is parsed in the engine's thread."""
 
-    def __init__(self, engine: Engine, listener: Listener) -> None:
+    def __init__(self, engine: HostedEngine, listener: Listener) -> None:
         self._dispatcher = Dispatcher(engine)
         self._listener = listener
         self._inbox: SimpleQueue[list[Callable[[], None]]] = SimpleQueue()

@@ -10,7 +10,7 @@ from aiohttp import web
 from logitline.api import wire
 from logitline.api.failures import as_request_error, error_reply
 from logitline.core import Service
-from logitline.core.generation import Generation
+from logitline.core.serving import Serving
 from logitline.dialects.body import decode
 from logitline.dialects.call import SMALL_BODY, Call, perform
 from logitline.dialects.parts import json_parts
@@ -26,11 +26,11 @@ _END = b"data: [DONE]\n\n"
 async def serve_call(dialect: type[Call], service: Service, request: web.Request) -> web.StreamResponse:
     call = await _read_call(dialect, service, request)
     timeout = service.config.limits.client_timeout
-    with service.start(call.request) as generation:
+    with service.start(call.request) as serving:
         if call.stream:
-            return await _stream(call, generation, request, timeout)
-        deltas = await generation.collect()
-    slices = wire.slices(json_parts(call.reply(deltas, generation)))
+            return await _stream(call, serving, request, timeout)
+        deltas = await serving.collect()
+    slices = wire.slices(json_parts(call.reply(deltas, serving)))
     first = next(slices)
     if len(first) < wire.NEVER_BLOCKS:
         return web.Response(body=first, content_type="application/json")
@@ -65,18 +65,16 @@ async def _read_call(dialect: type[Call], service: Service, request: web.Request
     return await perform(large, lambda: dialect.read(service, decode(body, dialect.schema, limits)))
 
 
-async def _stream(
-    call: Call, generation: Generation, request: web.Request, timeout: float
-) -> web.StreamResponse:
+async def _stream(call: Call, serving: Serving, request: web.Request, timeout: float) -> web.StreamResponse:
     response = web.StreamResponse(headers=_STREAM_HEADERS)
     try:
-        async for deltas in generation.stream():
-            for data in wire.slices(_frames(call.chunks(deltas, generation))):
+        async for deltas in serving.stream():
+            for data in wire.slices(_frames(call.chunks(deltas, serving))):
                 # Until here, a worker's refusal can still be a true 400.
                 if not response.prepared:
                     await response.prepare(request)
                 await wire.write(request, response, data, timeout)
-        last = call.last_chunks(generation)
+        last = call.last_chunks(serving)
     except ConnectionError:
         return response
     except Exception as error:

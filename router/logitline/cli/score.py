@@ -41,8 +41,8 @@ def score(
         )
     try:
         from logitline.tools.score.backends import embedded, remote
-        from logitline.tools.score.job import score_file
         from logitline.tools.score.output import Options
+        from logitline.tools.score.run import score_file
 
         backend = embedded(model, config) if model or config else remote(url or DEFAULT_URL, api_key)
         options = Options(field=field, top_k=top_k, temperature=temperature)

@@ -7,8 +7,8 @@ from pathlib import Path
 from logitline.config import Config
 from logitline.core import validate
 from logitline.core.control import MARK, MarkedEncoder
-from logitline.core.generation import Generation
 from logitline.core.request import Fields, Item, Request, in_dialect
+from logitline.core.serving import Serving
 from logitline.core.stops import stops_of
 from logitline.core.tokenizer import load_tokenizer
 from logitline.core.windows import TooManyTokens, Windows
@@ -26,7 +26,7 @@ class Service:
     def __init__(self, fleet: Fleet) -> None:
         self.fleet = fleet
         self.tokenizer = load_tokenizer(fleet.config.model, fleet.config.revision, fleet.config.tokenizer)
-        self._running: set[Generation] = set()
+        self._running: set[Serving] = set()
 
     async def introduce_tokenizer(self) -> None:
         """From now on the fleet refuses replicas with another vocabulary."""
@@ -127,20 +127,20 @@ class Service:
             param="processor",
         )
 
-    def plan(self, items: list[Item], fields: Fields) -> Request:
-        request = validate.plan(items, fields, self.config.limits, self.declared)
+    def make_request(self, items: list[Item], fields: Fields) -> Request:
+        request = validate.make_request(items, fields, self.config.limits, self.declared)
         for item in items:
             stops_of(item.text, self.tokenizer.vocabulary)  # here, and not on the event loop
         return request
 
-    def start(self, request: Request) -> Generation:
+    def start(self, request: Request) -> Serving:
         open_ended = any(item.max_new is None for item in request.items)
         try:
             ticket = self.fleet.submit(request.begins, open_ended=open_ended)
         except RequestError as error:
             raise in_dialect(error, request.fields) from None
-        return Generation(request, ticket, self.tokenizer.vocabulary, self._running)
+        return Serving(request, ticket, self.tokenizer.vocabulary, self._running)
 
     def abort(self, name: str) -> bool:
         """Returns whether a running request had that name."""
-        return sum(generation.abort(name) for generation in tuple(self._running)) > 0
+        return sum(serving.abort(name) for serving in tuple(self._running)) > 0

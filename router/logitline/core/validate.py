@@ -12,7 +12,7 @@ from logitline_protocol.lines import Begin, Params, Ready, without_prompt_logpro
 from logitline_protocol.shared import compact_ids, derived, outside, shared_ids
 
 
-def plan(items: list[Item], fields: Fields, limits: Limits, model: Ready) -> Request:
+def make_request(items: list[Item], fields: Fields, limits: Limits, model: Ready) -> Request:
     """Raises a RequestError whose `param` is a key of Fields."""
     check_limit(sum(item.n for item in items), limits, "max_sequences", "n")
     begins: list[Begin] = []

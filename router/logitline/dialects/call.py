@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, Self, TypeVar
 
 from logitline.core import Service
-from logitline.core.generation import Generation
 from logitline.core.request import Delta, Fields, Request, in_dialect
+from logitline.core.serving import Serving
 from logitline.dialects.parts import listed
 from logitline.errors import RequestError
 
@@ -47,13 +47,13 @@ class Call(ABC):
         """Which field of this body stands for each internal key."""
 
     @abstractmethod
-    def reply(self, deltas: list[Delta], generation: Generation) -> Any: ...
+    def reply(self, deltas: list[Delta], serving: Serving) -> Any: ...
 
-    def chunks(self, deltas: list[Delta], generation: Generation) -> Iterable[object]:
+    def chunks(self, deltas: list[Delta], serving: Serving) -> Iterable[object]:
         """The frames of a stream for these events."""
         return ()
 
-    def last_chunks(self, generation: Generation) -> Sequence[object]:
+    def last_chunks(self, serving: Serving) -> Sequence[object]:
         return ()
 
     def _each(self, deltas: list[Delta], render: Callable[[Delta], Result]) -> list[Result]:

@@ -6,9 +6,9 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from logitline.core import Service
-from logitline.core.generation import Generation
 from logitline.core.request import Delta, Fields
 from logitline.core.scores import ScoreTable
+from logitline.core.serving import Serving
 from logitline.dialects.messages import Messages, chat_ids
 from logitline.dialects.openai import (
     Choice,
@@ -86,7 +86,7 @@ class ChatCall(OpenAICall):
         prompt = service.prompt_ids(chat_ids(service, body.messages, body))
         self._top = body.top_logprobs if body.logprobs or body.logprob_token_ids else None
         self._opened = False
-        self._plan(
+        self._make_request(
             [prompt],
             body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
             self._top,
@@ -102,34 +102,34 @@ class ChatCall(OpenAICall):
             "max_new": "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens",
         }
 
-    def reply(self, deltas: list[Delta], generation: Generation) -> Reply[ChatChoice]:
-        reply = self._envelope(self._each(deltas, self._render), generation, token_usage(generation))
+    def reply(self, deltas: list[Delta], serving: Serving) -> Reply[ChatChoice]:
+        reply = self._envelope(self._each(deltas, self._render), serving, token_usage(serving))
         reply.prompt_token_ids, reply.prompt_logprobs = self._prompt_extensions(deltas[0])
         return reply
 
-    def chunks(self, deltas: list[Delta], generation: Generation) -> Iterator[object]:
+    def chunks(self, deltas: list[Delta], serving: Serving) -> Iterator[object]:
         if not self._opened:
             self._opened = True
-            yield from self._role_chunks(deltas[0], generation)
+            yield from self._role_chunks(deltas[0], serving)
         for delta in deltas:
             choice = self._choice(
                 ChatChunkChoice, delta, delta=Answer(delta.text), logprobs=self._logprobs(delta)
             )
-            yield self._envelope([choice], generation)
+            yield self._envelope([choice], serving)
 
     def _render(self, delta: Delta) -> ChatChoice:
         return self._choice(
             ChatChoice, delta, message=Answer(delta.text, "assistant"), logprobs=self._logprobs(delta)
         )
 
-    def _role_chunks(self, first: Delta, generation: Generation) -> list[Reply[ChatChunkChoice]]:
+    def _role_chunks(self, first: Delta, serving: Serving) -> list[Reply[ChatChunkChoice]]:
         """All at once, since the SDK's stream helper numbers choices in the order that it meets them."""
         role = Answer("", "assistant")
         choices = (
             ChatChunkChoice(index=index, delta=role, logprobs=None, finish_reason=None, matched_stop=None)
             for index in range(self._options.n)
         )
-        chunks = [self._envelope([choice], generation) for choice in choices]
+        chunks = [self._envelope([choice], serving) for choice in choices]
         chunks[0].prompt_token_ids, chunks[0].prompt_logprobs = self._prompt_extensions(first)
         return chunks
 

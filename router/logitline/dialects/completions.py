@@ -6,9 +6,9 @@ from typing import TypeVar
 from msgspec import Struct
 
 from logitline.core import Service
-from logitline.core.generation import Generation
 from logitline.core.request import Delta, Fields
 from logitline.core.scores import ScoreTable
+from logitline.core.serving import Serving
 from logitline.core.text import spell
 from logitline.core.validate import check_limit
 from logitline.dialects.openai import (
@@ -71,7 +71,7 @@ class CompletionCall(OpenAICall):
             prompt_top = max(prompt_top or 0, self._top)
         prompt_ids = [ids_of(service, prompt, body.add_special_tokens) for prompt in prompts]
         max_new = _DEFAULT_MAX_TOKENS if body.max_tokens is None else body.max_tokens
-        self._plan(prompt_ids, max_new, self._top, prompt_top, body.echo)
+        self._make_request(prompt_ids, max_new, self._top, prompt_top, body.echo)
         self._seeds_differ = len({item.params.seed for item in self.request.items}) > 1
         self._echoed = prompts if body.echo else []
         self._add_special_tokens = body.add_special_tokens
@@ -84,11 +84,11 @@ class CompletionCall(OpenAICall):
         fields = OpenAICall.fields(body)
         return {**fields, "prompt_logprobs": "echo"} if body.echo and body.prompt_logprobs is None else fields
 
-    def reply(self, deltas: list[Delta], generation: Generation) -> Reply[CompletionChoice]:
-        return self._envelope(self._each(deltas, self._render), generation, token_usage(generation))
+    def reply(self, deltas: list[Delta], serving: Serving) -> Reply[CompletionChoice]:
+        return self._envelope(self._each(deltas, self._render), serving, token_usage(serving))
 
-    def chunks(self, deltas: list[Delta], generation: Generation) -> Iterator[object]:
-        return (self._envelope([self._render(delta)], generation) for delta in deltas)
+    def chunks(self, deltas: list[Delta], serving: Serving) -> Iterator[object]:
+        return (self._envelope([self._render(delta)], serving) for delta in deltas)
 
     def _echo(self, item: int) -> tuple[str, list[int]]:
         """A prompt's text, and where its tokens start."""

@@ -5,10 +5,10 @@ import math
 from msgspec import Struct
 
 from logitline.core import Service
-from logitline.core.generation import Generation
 from logitline.core.labels import Label, LabelSet, check_answered, softmax, without_extensions
 from logitline.core.questions import QuestionEncoder
 from logitline.core.request import Delta, Fields
+from logitline.core.serving import Serving
 from logitline.core.stems import Stems
 from logitline.core.validate import check_limit
 from logitline.dialects.call import Call
@@ -114,13 +114,13 @@ class DecisionCall(Call):
             check_limit(sequences, service.config.limits, "max_sequences", "questions")
             self._questions.append((question, label_set))
             items += label_set.items(prompt)
-        self.request = service.plan(items, _FIELDS)
+        self.request = service.make_request(items, _FIELDS)
 
     @staticmethod
     def fields(body: DecisionBody) -> Fields:
         return _FIELDS
 
-    def reply(self, deltas: list[Delta], generation: Generation) -> Decision:
+    def reply(self, deltas: list[Delta], serving: Serving) -> Decision:
         check_answered(deltas)
         results = iter(deltas)
 
@@ -131,7 +131,7 @@ class DecisionCall(Call):
         answers = listed(
             len(self._questions), 4 * most, lambda some: [answer(*self._questions[at]) for at in some]
         )
-        counted = generation.usage()
+        counted = serving.usage()
         usage = DecisionUsage(
             input_tokens=counted.prompt,
             input_tokens_details=InputDetails(counted.cached, counted.prompt - counted.cached),
@@ -139,7 +139,7 @@ class DecisionCall(Call):
             output_tokens_details=OutputDetails(),
             total_tokens=counted.prompt + counted.completion,
         )
-        return Decision(answers, self._model, usage, generation.fingerprint, generation.weight_version)
+        return Decision(answers, self._model, usage, serving.fingerprint, serving.weight_version)
 
 
 def _check_labels(question: Question, labels: list[Label]) -> None:

@@ -9,9 +9,9 @@ from typing import Literal
 from msgspec import Struct
 
 from logitline.core import Service
-from logitline.core.generation import Generation
 from logitline.core.request import Delta, Fields, Finish
 from logitline.core.scores import ScoreTable
+from logitline.core.serving import Serving
 from logitline.dialects.call import Call
 from logitline.dialects.generate_body import GenerateBody, read_rows
 from logitline.dialects.parts import listed
@@ -71,7 +71,7 @@ class GenerateCall(Call):
         service.check_model(body.model)
         rows = read_rows(service, body)
         self.stream = body.stream
-        self.request = service.plan([row.item for row in rows], body.fields())
+        self.request = service.make_request([row.item for row in rows], body.fields())
         self.listed = body.is_batch() or rows[0].item.n > 1
         self._rows = rows
         self._labels = service.tokenizer.vocabulary.labels if body.return_text_in_logprobs else None
@@ -82,14 +82,14 @@ class GenerateCall(Call):
     def fields(body: GenerateBody) -> Fields:
         return body.fields()
 
-    def reply(self, deltas: list[Delta], generation: Generation) -> Generated | list[Generated]:
+    def reply(self, deltas: list[Delta], serving: Serving) -> Generated | list[Generated]:
         if not self.listed:
-            return self._render(deltas[0], generation)
-        return self._each(deltas, lambda delta: self._render(delta, generation))
+            return self._render(deltas[0], serving)
+        return self._each(deltas, lambda delta: self._render(delta, serving))
 
-    def chunks(self, deltas: list[Delta], generation: Generation) -> Iterator[Generated]:
+    def chunks(self, deltas: list[Delta], serving: Serving) -> Iterator[Generated]:
         for delta in deltas:
-            chunk = self._render(delta, generation)
+            chunk = self._render(delta, serving)
             chunk.index = delta.choice if self.listed else None
             yield chunk
 
@@ -106,7 +106,7 @@ class GenerateCall(Call):
             self._progress[delta.choice] = progress
         return progress
 
-    def _render(self, delta: Delta, generation: Generation) -> Generated:
+    def _render(self, delta: Delta, serving: Serving) -> Generated:
         row, progress = self._rows[delta.item], self._advance(delta)
         params, output = row.item.params, list(progress.ids)
         finish = delta.finish
@@ -118,8 +118,8 @@ class GenerateCall(Call):
             cached_tokens=finish.cached if finish else 0,
             cache_miss_count=finish.compiled if finish else 0,
             e2e_latency=time.monotonic() - self._started,
-            weight_version=generation.weight_version,
-            system_fingerprint=generation.fingerprint,
+            weight_version=serving.weight_version,
+            system_fingerprint=serving.fingerprint,
             seed=row.seed,
             logprobs_mode=params.mode,
         )

@@ -8,9 +8,9 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from logitline.core import Service
-from logitline.core.generation import Generation
 from logitline.core.request import Delta, Fields, Item, TextRules
 from logitline.core.scores import ScoreTable
+from logitline.core.serving import Serving
 from logitline.core.vocabulary import Labels
 from logitline.dialects import prompt_logprobs
 from logitline.dialects.call import Call, new_id, new_seed
@@ -101,8 +101,8 @@ class Reply(Struct, Generic[ChoiceType], kw_only=True, omit_defaults=True):
     prompt_logprobs: PromptEntries | PackedLogprobs | None = None
 
 
-def token_usage(generation: Generation) -> TokenUsage:
-    usage = generation.usage()
+def token_usage(serving: Serving) -> TokenUsage:
+    usage = serving.usage()
     return TokenUsage(
         usage.prompt, usage.completion, usage.prompt + usage.completion, CachedTokens(usage.cached)
     )
@@ -159,7 +159,7 @@ class OpenAICall(Call):
             return {**_FIELDS, "grammar": "structured_outputs", "grammar_kind": "structured_outputs"}
         return _FIELDS
 
-    def _plan(
+    def _make_request(
         self,
         prompts: list[Sequence[int]],
         max_new: int | None,
@@ -192,16 +192,16 @@ class OpenAICall(Call):
         items = [Item(ids, max_new, params, body.n, text, self._id, echoed) for ids in prompts]
         if len(items) > 1 and body.seed is None and body.temperature and not beams:
             _reseed_repeats(items)
-        self.request = service.plan(items, self.fields(body))
+        self.request = service.make_request(items, self.fields(body))
 
-    def last_chunks(self, generation: Generation) -> Sequence[object]:
+    def last_chunks(self, serving: Serving) -> Sequence[object]:
         options = self._options.stream_options
         if not (options and options.include_usage):
             return ()
-        return [self._envelope([], generation, token_usage(generation))]
+        return [self._envelope([], serving, token_usage(serving))]
 
     def _envelope(
-        self, choices: list[ChoiceType], generation: Generation, usage: TokenUsage | None = None
+        self, choices: list[ChoiceType], serving: Serving, usage: TokenUsage | None = None
     ) -> Reply[ChoiceType]:
         return Reply(
             id=self._id,
@@ -209,8 +209,8 @@ class OpenAICall(Call):
             created=self._created,
             model=self._model,
             choices=choices,
-            system_fingerprint=generation.fingerprint,
-            weight_version=generation.weight_version,
+            system_fingerprint=serving.fingerprint,
+            weight_version=serving.weight_version,
             seed=self._seed,
             logprobs_mode=self._mode,
             usage=usage,

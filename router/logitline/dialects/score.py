@@ -7,9 +7,9 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from logitline.core import Service
-from logitline.core.generation import Generation
 from logitline.core.labels import LabelSet, check_answered, softmax
 from logitline.core.request import Delta, Fields
+from logitline.core.serving import Serving
 from logitline.core.stems import Stems
 from logitline.core.validate import check_ids, check_limit
 from logitline.dialects.call import Call
@@ -65,13 +65,15 @@ class ScoreCall(Call):
         self._softmax = body.apply_softmax
         self._model = service.model_name
         prompts = _prompts(service, body.query, items, body.item_first)
-        self.request = service.plan([item for ids in prompts for item in self._labels.items(ids)], _FIELDS)
+        self.request = service.make_request(
+            [item for ids in prompts for item in self._labels.items(ids)], _FIELDS
+        )
 
     @staticmethod
     def fields(body: ScoreBody) -> Fields:
         return _FIELDS
 
-    def reply(self, deltas: list[Delta], generation: Generation) -> ScoreReply:
+    def reply(self, deltas: list[Delta], serving: Serving) -> ScoreReply:
         check_answered(deltas)
         results = iter(deltas)
 
@@ -81,7 +83,7 @@ class ScoreCall(Call):
 
         scores = listed(*self._shape, lambda some: [row() for _ in some])
         return ScoreReply(
-            scores, self._model, token_usage(generation), generation.fingerprint, generation.weight_version
+            scores, self._model, token_usage(serving), serving.fingerprint, serving.weight_version
         )
 
 

@@ -42,9 +42,9 @@ def split_generate(service: Service, body: GenerateBody) -> list[GenerateCall]:
 
 
 async def complete(service: Service, call: Call) -> Any:
-    with service.start(call.request) as generation:
-        deltas = await generation.collect()
-    return to_builtins(call.reply(deltas, generation))
+    with service.start(call.request) as serving:
+        deltas = await serving.collect()
+    return to_builtins(call.reply(deltas, serving))
 
 
 async def complete_all(service: Service, calls: list[GenerateCall], advance: Callable[[], None]) -> list[Any]:
@@ -68,9 +68,9 @@ async def complete_all(service: Service, calls: list[GenerateCall], advance: Cal
 
 
 async def stream(service: Service, call: Call) -> AsyncGenerator[list[Any], None]:
-    with service.start(call.request) as generation:
-        async for deltas in generation.stream():
-            yield [to_builtins(chunk) for chunk in call.chunks(deltas, generation)]
+    with service.start(call.request) as serving:
+        async for deltas in serving.stream():
+            yield [to_builtins(chunk) for chunk in call.chunks(deltas, serving)]
 
 
 def _window(service: Service, calls: list[GenerateCall]) -> int:

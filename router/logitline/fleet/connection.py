@@ -12,9 +12,9 @@ from logitline.fleet.declared import narrowed
 from logitline.fleet.liveness import Liveness
 from logitline.fleet.outbox import Outbox
 from logitline.fleet.phases import CONNECTION, ConnectionPhase, Life
-from logitline.fleet.plan import Spec
 from logitline.fleet.routing import PrefixMemory
-from logitline.fleet.sequence import Sequence
+from logitline.fleet.sequence import TrackedSequence
+from logitline.fleet.specs import Spec
 from logitline_protocol.codec import ProtocolError
 from logitline_protocol.lines import (
     Bye,
@@ -40,9 +40,11 @@ class Owner(Protocol):
 
     deaths: int
 
-    def receive(self, source: "Connection", sequence: Sequence, line: SlotLine, now: float) -> None: ...
+    def receive(
+        self, source: "Connection", sequence: TrackedSequence, line: SlotLine, now: float
+    ) -> None: ...
 
-    def lose(self, source: "Connection", sequences: list[Sequence], fault: str | None) -> None: ...
+    def lose(self, source: "Connection", sequences: list[TrackedSequence], fault: str | None) -> None: ...
 
 
 class Watcher(Protocol):
@@ -55,7 +57,7 @@ class Watcher(Protocol):
 class Slot:
     state: SlotState
     owner: Owner | None  # None once nobody wants its lines; it stays open until the engine ends it
-    sequence: Sequence
+    sequence: TrackedSequence
     work: int
 
 
@@ -111,7 +113,7 @@ class Connection:
         """Whether it takes not even the sequences of a started request."""
         return self.life.phase in (ConnectionPhase.LEAVING, ConnectionPhase.CLOSED)
 
-    def begin(self, owner: Owner, sequence: Sequence, work: int) -> int:
+    def begin(self, owner: Owner, sequence: TrackedSequence, work: int) -> int:
         number = next(self._numbers)
         begin = sequence.remainder(number, self.ready.fingerprint, self.ready.ctx)
         self.slots[number] = Slot(SlotState(begin, self.declared.vocab), owner, sequence, work)
@@ -167,7 +169,7 @@ class Connection:
         self.life.enter(ConnectionPhase.CLOSED)
         self._outbox.clear()
         self._link.close()
-        lost: dict[Owner, list[Sequence]] = {}
+        lost: dict[Owner, list[TrackedSequence]] = {}
         for slot in self.slots.values():
             if slot.owner is not None:
                 lost.setdefault(slot.owner, []).append(slot.sequence)

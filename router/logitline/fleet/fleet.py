@@ -8,12 +8,12 @@ from logitline.config import Config
 from logitline.errors import RequestError, StartupError
 from logitline.fleet import declared
 from logitline.fleet.connection import Connection
-from logitline.fleet.dispatch import Dispatcher, unavailable
-from logitline.fleet.job import Job
+from logitline.fleet.errand import Errand
+from logitline.fleet.placer import Placer, unavailable
 from logitline.fleet.roster import Roster
 from logitline.fleet.ticket import Ticket
 from logitline.fleet.updates import Updater
-from logitline.fleet.versions import INITIAL_VERSION, Weights
+from logitline.fleet.versions import INITIAL_VERSION, WeightVersion
 from logitline.metrics import Metrics
 from logitline.status import FleetStatus
 from logitline_protocol.lines import Begin, Ready
@@ -35,8 +35,8 @@ class Fleet:
         self.model = declared.RouterModel()
         self.has_started = False
         self.metrics = Metrics(self.status)
-        self._dispatcher = Dispatcher(config.fleet, self.metrics)
-        self._updater = Updater(self._dispatcher, lambda ready: self.model.conflict(ready))
+        self._placer = Placer(config.fleet, self.metrics)
+        self._updater = Updater(self._placer, lambda ready: self.model.conflict(ready))
         self._roster = Roster(self)
         self._tasks: set[asyncio.Task[object]] = set()
         self._closed = False
@@ -45,7 +45,7 @@ class Fleet:
 
     async def start(self) -> None:
         """Start the replicas, without waiting for them."""
-        self._roster.follow_plan()
+        self._roster.follow_config()
         self._tasks |= {asyncio.create_task(self._keep_time()), asyncio.create_task(self._follow_dns())}
 
     async def expect_vocab(
@@ -71,15 +71,17 @@ class Fleet:
         for key in _FIXED_KEYS:
             if getattr(config, key) != getattr(self.config, key):
                 raise StartupError(f"`{key}` can change only with a restart")
-        self.config, self._dispatcher.settings = config, config.fleet
-        self._roster.follow_plan()
+        self.config, self._placer.settings = config, config.fleet
+        self._roster.follow_config()
         self._replicas_changed()
 
     def refuse_all(self) -> None:
         """Fail what is still open, and all that comes later."""
         self._closed = True
-        for job in list(self._dispatcher.jobs):
-            job.fail(RequestError("The server is shutting down.", status=503, code="shutdown", retry_after=1))
+        for errand in list(self._placer.errands):
+            errand.fail(
+                RequestError("The server is shutting down.", status=503, code="shutdown", retry_after=1)
+            )
 
     async def close(self) -> None:
         """Refuse all requests, and end every process."""
@@ -96,37 +98,37 @@ class Fleet:
 
         `open_ended` says that `max_new` is only what the widest context leaves.
         """
-        dispatcher = self._dispatcher
-        job = Job(begins, dispatcher, open_ended)
-        up = (connection.ready for connection in dispatcher.connections)
-        if self._closed or not any(job.needs.allow(ready, dispatcher.declarations) for ready in up):
-            self._check_worth_waiting(job)
-        job.ticket.weight_version = self.weight_version  # in case that it is aborted before it starts
-        job.ticket.fingerprint = self.declared.fingerprint if self.declared else ""
-        dispatcher.admit(job)
-        return job.ticket
+        placer = self._placer
+        errand = Errand(begins, placer, open_ended)
+        up = (connection.ready for connection in placer.connections)
+        if self._closed or not any(errand.needs.allow(ready, placer.declarations) for ready in up):
+            self._check_worth_waiting(errand)
+        errand.ticket.weight_version = self.weight_version  # in case that it is aborted before it starts
+        errand.ticket.fingerprint = self.declared.fingerprint if self.declared else ""
+        placer.admit(errand)
+        return errand.ticket
 
     # Administration
 
     def pause(self) -> None:
         """Hold new requests. Those that have started run on."""
-        self._dispatcher.paused = True
+        self._placer.paused = True
 
     def resume(self) -> None:
-        self._dispatcher.paused = False
-        self._dispatcher.place_waiting()
+        self._placer.paused = False
+        self._placer.place_waiting()
 
     def abort_all(self) -> None:
-        for job in list(self._dispatcher.jobs):
-            job.abort()
+        for errand in list(self._placer.errands):
+            errand.abort()
 
     async def flush(self) -> str | None:
         """Gives a warning if a cache was out of reach. Raises RequestError if a replica has failed to."""
-        asked = [each for each in self._dispatcher.connections if "flush" in each.ready.features]
+        asked = [each for each in self._placer.connections if "flush" in each.ready.features]
         # A process of our own that is down comes back with an empty cache.
         missed = {
             replica.spec.name: "it cannot flush" if replica.connection else "it is down"
-            for replica in self._roster.planned.values()
+            for replica in self._roster.wanted.values()
             if replica.connection not in asked and (replica.connection or replica.spec.address)
         }
         staying = {connection for connection in asked if connection.staying}
@@ -148,12 +150,12 @@ class Fleet:
     ) -> str | None:
         """Returns when every replica serves the new weights, with any warning, or raises RequestError."""
         # A caller that hangs up must not leave the fleet half updated.
-        task = asyncio.create_task(self._update(Weights(model_path, weight_version), abort_all))
+        task = asyncio.create_task(self._update(WeightVersion(model_path, weight_version), abort_all))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return await asyncio.shield(task)
 
-    async def _update(self, weights: Weights, abort_all: bool) -> str | None:
+    async def _update(self, weights: WeightVersion, abort_all: bool) -> str | None:
         try:
             warnings = await self._updater.update(weights, abort_all)
         finally:
@@ -168,7 +170,7 @@ class Fleet:
     @property
     def healthy(self) -> bool:
         """Whether a request can be served, if only after a pause."""
-        serving = any(connection.serving for connection in self._dispatcher.connections)
+        serving = any(connection.serving for connection in self._placer.connections)
         return serving and self.has_started and not self._closed
 
     @property
@@ -186,15 +188,15 @@ class Fleet:
         return current.version if current else INITIAL_VERSION
 
     def status(self) -> FleetStatus:
-        dispatcher = self._dispatcher
+        placer = self._placer
         return FleetStatus(
             model=self.model_path,
             weight_version=self.weight_version,
             healthy=self.healthy,
-            paused=dispatcher.paused,
-            open_requests=len(dispatcher.jobs),
-            queued_requests=len(dispatcher.queue),
-            queued_tokens=dispatcher.queued_tokens,
+            paused=placer.paused,
+            open_requests=len(placer.errands),
+            queued_requests=len(placer.queue),
+            queued_tokens=placer.queued_tokens,
             replicas=self._roster.status(),
             config_problem=self.config_problem,
         )
@@ -202,12 +204,12 @@ class Fleet:
     # What replicas report
 
     def joined(self, connection: Connection) -> None:
-        self._dispatcher.connections.append(connection)
+        self._placer.connections.append(connection)
         self._updater.joined(connection)
         self._replicas_changed()
 
     def left(self, connection: Connection, fault: str | None) -> None:
-        self._dispatcher.connections.remove(connection)
+        self._placer.connections.remove(connection)
         connection.close(fault)
         self._replicas_changed()
 
@@ -219,7 +221,7 @@ class Fleet:
         self._replicas_changed()
 
     def slots_freed(self) -> None:
-        self._dispatcher.place_waiting()
+        self._placer.place_waiting()
 
     def _check_models(self) -> None:
         for replica in self._roster:
@@ -227,30 +229,30 @@ class Fleet:
 
     def _replicas_changed(self) -> None:
         # Those that serve come first, so that the fingerprint is a current one.
-        known = [each.ready for each in self._dispatcher.connections if each.serving]
+        known = [each.ready for each in self._placer.connections if each.serving]
         known += [ready for replica in self._roster if (ready := replica.declared) is not None]
         known = [ready for ready in known if not self.model.conflict(ready)]
-        self._dispatcher.declarations = set(known)
+        self._placer.declarations = set(known)
         if known:
             self.declared = declared.widest(known)
-        if self._dispatcher.connections and not self.has_started:
+        if self._placer.connections and not self.has_started:
             self.has_started = all(
-                each.last_ready or each.spec.address for each in self._roster.planned.values()
+                each.last_ready or each.spec.address for each in self._roster.wanted.values()
             )
-        self._dispatcher.place_waiting()
+        self._placer.place_waiting()
 
-    def _check_worth_waiting(self, job: Job) -> None:
-        """No connected replica can serve the job. Raise, unless one that may is about to be back."""
+    def _check_worth_waiting(self, errand: Errand) -> None:
+        """No connected replica can serve the errand. Raise, unless one that may is about to be back."""
         if self._closed:
             raise unavailable()
         patience = time.monotonic() - self.config.fleet.replica_wait_seconds
         problems, could = [], False
         by_group = {replica.group: replica.declared for replica in self._roster if replica.declared}
-        for replica in self._roster.planned.values():
+        for replica in self._roster.wanted.values():
             ready = replica.declared or by_group.get(replica.group)
             ready = ready or declared.at_most(replica.group, self.declared, self.config.processors)
-            problem = job.needs.unmet(ready)
-            if problem and not job.needs.allow(ready, self._dispatcher.declarations):
+            problem = errand.needs.unmet(ready)
+            if problem and not errand.needs.allow(ready, self._placer.declarations):
                 problems.append(problem)
             elif self.has_started and replica.down_since > patience:
                 return
@@ -264,8 +266,8 @@ class Fleet:
             await asyncio.sleep(seconds)
             self._roster.tick(seconds)
             self._updater.review()
-            self._dispatcher.expire(seconds, self.weight_version)
-            self._dispatcher.place_waiting()
+            self._placer.expire(seconds, self.weight_version)
+            self._placer.place_waiting()
 
     async def _follow_dns(self) -> None:
         while True:

@@ -7,18 +7,18 @@ from typing import Generic, TypeVar
 Phase = TypeVar("Phase", bound=Enum)
 
 
-class JobPhase(Enum):
+class ErrandPhase(Enum):
     WAITING = auto()  # for its first slot, on any weights
     STARTED = auto()  # bound to one fingerprint and weight version
     PARKED = auto()  # its reader has fallen behind, so it holds no slot
     ENDED = auto()
 
 
-JOB = {
-    JobPhase.WAITING: {JobPhase.STARTED, JobPhase.ENDED},
+ERRAND = {
+    ErrandPhase.WAITING: {ErrandPhase.STARTED, ErrandPhase.ENDED},
     # It is free again if it loses all its slots before their first line.
-    JobPhase.STARTED: {JobPhase.WAITING, JobPhase.PARKED, JobPhase.ENDED},
-    JobPhase.PARKED: {JobPhase.STARTED, JobPhase.ENDED},
+    ErrandPhase.STARTED: {ErrandPhase.WAITING, ErrandPhase.PARKED, ErrandPhase.ENDED},
+    ErrandPhase.PARKED: {ErrandPhase.STARTED, ErrandPhase.ENDED},
 }
 
 

@@ -1,4 +1,4 @@
-"""Keeps one planned replica connected: starts or dials it, watches it, and starts over when it is lost."""
+"""Keeps one wanted replica connected: starts or dials it, watches it, and starts over when it is lost."""
 
 import asyncio
 import contextlib
@@ -13,8 +13,8 @@ from logitline.fleet.connection import Connection, Watcher
 from logitline.fleet.declared import RouterModel, narrowed
 from logitline.fleet.handshake import Lost, greet
 from logitline.fleet.phases import ConnectionPhase
-from logitline.fleet.plan import Spec
 from logitline.fleet.process import Child
+from logitline.fleet.specs import Spec
 from logitline.status import ReplicaState, ReplicaStatus
 from logitline_protocol.codec import ProtocolError
 from logitline_protocol.lines import Ready

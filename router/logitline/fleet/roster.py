@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from logitline.config import ReplicaGroup
-from logitline.fleet.plan import Spec, plan
 from logitline.fleet.replica import Replica, Supervisor
+from logitline.fleet.specs import Spec, specs_for
 from logitline.status import ReplicaStatus
 from logitline_protocol.machine import usable_cores, usable_threads
 
@@ -36,29 +36,29 @@ def within_quota(wanted: dict[Spec, ReplicaGroup], threads: int) -> dict[Spec, R
 
 class Roster:
     def __init__(self, supervisor: Supervisor) -> None:
-        self.planned: dict[Spec, Replica] = {}
+        self.wanted: dict[Spec, Replica] = {}
         self.resolved: dict[str, list[str]] = {}
-        self._relieved: dict[Spec, Replica] = {}  # no longer planned, but serving until their successors do
+        self._relieved: dict[Spec, Replica] = {}  # no longer wanted, but serving until their successors do
         self._retired: list[Replica] = []
         self._supervisor = supervisor
         self._unresolvable: set[str] = set()
         self._cores, self._threads = usable_cores(), usable_threads()
 
     def __iter__(self) -> Iterator[Replica]:
-        yield from self.planned.values()
+        yield from self.wanted.values()
         yield from self._relieved.values()
         yield from self._retired
 
-    def follow_plan(self) -> None:
-        wanted = plan(self._supervisor.config, self._cores, self.resolved)
+    def follow_config(self) -> None:
+        wanted = specs_for(self._supervisor.config, self._cores, self.resolved)
         if self._threads < len(self._cores):
             wanted = within_quota(wanted, self._threads)
-        known, self.planned = self.planned | self._relieved, {}
+        known, self.wanted = self.wanted | self._relieved, {}
         self._relieved = {spec: replica for spec, replica in known.items() if spec not in wanted}
         for spec, group in wanted.items():
             if spec in known:
                 known[spec].regroup(group)
-            self.planned[spec] = known.get(spec) or Replica(spec, group, self._supervisor, self._vacate(spec))
+            self.wanted[spec] = known.get(spec) or Replica(spec, group, self._supervisor, self._vacate(spec))
         self._retire_relieved()
 
     def tick(self, seconds: float) -> None:
@@ -70,7 +70,7 @@ class Roster:
     def status(self) -> list[ReplicaStatus]:
         """An outgoing replica may have its successor's name, so it gets a suffix."""
         statuses = [replica.status() for replica in self]
-        for number, status in enumerate(statuses[len(self.planned) :], 1):
+        for number, status in enumerate(statuses[len(self.wanted) :], 1):
             status.name += f" (outgoing {number})"
         return statuses
 
@@ -79,7 +79,7 @@ class Roster:
         found = dict(zip(names, await asyncio.gather(*map(self._addresses, names)), strict=True))
         if found != self.resolved:
             self.resolved = found
-            self.follow_plan()
+            self.follow_config()
 
     async def close(self) -> None:
         replicas = list(self)
@@ -99,10 +99,10 @@ class Roster:
         """Successors that never come up, as after a bad edit, leave the old replicas serving."""
         if not self._relieved:
             return
-        planned = self.planned.values()
-        successors = [replica.connection for replica in planned if replica.connection]
+        wanted = self.wanted.values()
+        successors = [replica.connection for replica in wanted if replica.connection]
         relief = any(connection.serving for connection in successors) and all(
-            replica.settled or replica.spec.address for replica in planned
+            replica.settled or replica.spec.address for replica in wanted
         )
         for spec, replica in list(self._relieved.items()):
             if replica.connection is None:
@@ -112,7 +112,7 @@ class Roster:
                 can_move = "exact" in ready.features and any(
                     connection.ready.fingerprint == ready.fingerprint for connection in successors
                 )
-                at_once = can_move and any(spec.fights_with(other) for other in self.planned)
+                at_once = can_move and any(spec.fights_with(other) for other in self.wanted)
                 self._retire(spec, 0 if at_once else self._supervisor.config.fleet.drain_seconds)
 
     def _retire(self, spec: Spec, seconds: float) -> None:

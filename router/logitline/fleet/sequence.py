@@ -17,7 +17,7 @@ from logitline_protocol.lines import (
 from logitline_protocol.shared import Ids, derived
 
 
-class Sequence:
+class TrackedSequence:
     """Remembers what has been delivered, so that another slot can go on from exactly there."""
 
     __slots__ = (

@@ -7,9 +7,9 @@ from collections.abc import Callable, Hashable
 
 from logitline.errors import RequestError
 from logitline.fleet.connection import Connection
-from logitline.fleet.dispatch import Dispatcher, unavailable
-from logitline.fleet.phases import ConnectionPhase, JobPhase, UpdatePhase
-from logitline.fleet.versions import Versions, Weights
+from logitline.fleet.phases import ConnectionPhase, ErrandPhase, UpdatePhase
+from logitline.fleet.placer import Placer, unavailable
+from logitline.fleet.versions import Versions, WeightVersion
 from logitline_protocol.lines import Ready
 
 _log = logging.getLogger("logitline")
@@ -18,16 +18,16 @@ _POLL_SECONDS = 0.005
 
 
 class Updater:
-    def __init__(self, dispatcher: Dispatcher, conflict: Callable[[Ready], str | None]) -> None:
+    def __init__(self, placer: Placer, conflict: Callable[[Ready], str | None]) -> None:
         """`conflict` says why the router cannot work with what a replica declares."""
         self.versions = Versions()
-        self._dispatcher = dispatcher
+        self._placer = placer
         self._one_at_a_time = asyncio.Lock()
-        self._life = dispatcher.update
+        self._life = placer.update
         self._conflict = conflict
         self._due: dict[Connection, float] = {}  # when each outdated replica is to be caught up
         # A checkpoint may be overwritten in place, so its path and version do not say what was read.
-        self._fingerprints: dict[tuple[Weights, Hashable], str] = {}
+        self._fingerprints: dict[tuple[WeightVersion, Hashable], str] = {}
         self._catching_up: dict[Connection, asyncio.Task[None]] = {}
 
     @property
@@ -36,9 +36,9 @@ class Updater:
         return self._life.phase in (UpdatePhase.LOADING, UpdatePhase.REVERTING)
 
     def joined(self, connection: Connection) -> None:
-        others = [other for other in self._dispatcher.connections if other is not connection]
-        served = any(Weights.of(other.ready) == self.versions.current for other in others)
-        if self.versions.joined(Weights.of(connection.ready), current_is_served=served):
+        others = [other for other in self._placer.connections if other is not connection]
+        served = any(WeightVersion.of(other.ready) == self.versions.current for other in others)
+        if self.versions.joined(WeightVersion.of(connection.ready), current_is_served=served):
             self._due[connection] = 0.0
         self.review()
 
@@ -46,7 +46,7 @@ class Updater:
         if not self.loading:
             if connection.serving and connection.ready != before:  # another router's update
                 self._fingerprints.clear()
-            self.versions.changed(Weights.of(before), Weights.of(connection.ready))
+            self.versions.changed(WeightVersion.of(before), WeightVersion.of(connection.ready))
         self.review()
 
     def review(self) -> None:
@@ -55,45 +55,45 @@ class Updater:
             return
         # Another router's update reaches the replicas one by one. Give it a lease before helping.
         now, due = time.monotonic(), {}
-        for connection in self._dispatcher.connections:
+        for connection in self._placer.connections:
             if connection.staying:
                 outdated = self._is_outdated(connection)
                 connection.life.enter(ConnectionPhase.OUTDATED if outdated else ConnectionPhase.SERVING)
             if connection.outdated and "load" in connection.ready.features:
-                due[connection] = self._due.get(connection, now + self._dispatcher.settings.lease_seconds)
+                due[connection] = self._due.get(connection, now + self._placer.settings.lease_seconds)
                 if due[connection] <= now and connection not in self._catching_up:
                     self._catching_up[connection] = asyncio.create_task(self._catch_up(connection))
         self._due = due
 
-    async def update(self, weights: Weights, abort_all: bool) -> list[str]:
+    async def update(self, weights: WeightVersion, abort_all: bool) -> list[str]:
         """Gives what the caller should know of replicas that were lost meanwhile."""
-        dispatcher = self._dispatcher
+        placer = self._placer
         async with self._one_at_a_time:
             self._check_replicas()
             self._life.enter(UpdatePhase.DRAINING)
             try:
                 if abort_all:
-                    for job in list(dispatcher.jobs):
-                        job.abort()
-                while any(job.life.phase is JobPhase.STARTED for job in dispatcher.jobs):
+                    for errand in list(placer.errands):
+                        errand.abort()
+                while any(errand.life.phase is ErrandPhase.STARTED for errand in placer.errands):
                     await asyncio.sleep(_POLL_SECONDS)
                 self._life.enter(UpdatePhase.LOADING)
                 return await self._load_everywhere(weights)
             finally:
                 self._life.enter(UpdatePhase.IDLE)
-                self._due = dict.fromkeys(dispatcher.connections, 0.0)
+                self._due = dict.fromkeys(placer.connections, 0.0)
                 self.review()
-                dispatcher.place_waiting()
+                placer.place_waiting()
 
     def _is_outdated(self, connection: Connection) -> bool:
-        weights = Weights.of(connection.ready)
+        weights = WeightVersion.of(connection.ready)
         if weights != self.versions.current:
             return self.versions.is_outdated(weights)
         fingerprint = connection.ready.fingerprint
         return self._fingerprints.setdefault((weights, connection.kind), fingerprint) != fingerprint
 
     def _check_replicas(self) -> list[Connection]:
-        connections = [each for each in self._dispatcher.connections if each.staying]
+        connections = [each for each in self._placer.connections if each.staying]
         if not connections:
             raise unavailable()
         for connection in connections:
@@ -101,8 +101,8 @@ class Updater:
                 raise RequestError(f"Replica {connection.name} cannot load other weights.")
         return connections
 
-    async def _load_everywhere(self, weights: Weights) -> list[str]:
-        before = {connection: Weights.of(connection.ready) for connection in self._check_replicas()}
+    async def _load_everywhere(self, weights: WeightVersion) -> list[str]:
+        before = {connection: WeightVersion.of(connection.ready) for connection in self._check_replicas()}
         served = _fingerprints_of([connection for connection in before if not connection.outdated])
         problems = await _load(dict.fromkeys(before, weights))
         loaded = [connection for connection in before if connection not in problems]
@@ -110,7 +110,7 @@ class Updater:
         refusals = {each: problem for each, problem in problems.items() if not (loaded and each.leaving)}
         refusals |= {each: conflict for each in loaded if (conflict := self._conflict(each.ready))}
         if not refusals:
-            self.versions.updated(Weights.of(loaded[0].ready))
+            self.versions.updated(WeightVersion.of(loaded[0].ready))
             self._fingerprints = _fingerprints_of(loaded)
             _log.info("Serving weight version %r", weights.version)
             return [
@@ -131,22 +131,22 @@ class Updater:
             weights = self.versions.current
             assert weights is not None
             problem = None if self.loading else await connection.load(*weights)
-            if problem is None and Weights.of(connection.ready) == weights and connection.outdated:
+            if problem is None and WeightVersion.of(connection.ready) == weights and connection.outdated:
                 problem = f"{weights.model} now gives another fingerprint, so it waits for the next update"
             if problem is not None:
                 _log.warning(
                     "%s cannot load weight version %r: %s", connection.name, weights.version, problem
                 )
-            self._due[connection] = time.monotonic() + self._dispatcher.settings.lease_seconds
+            self._due[connection] = time.monotonic() + self._placer.settings.lease_seconds
         finally:
             del self._catching_up[connection]
 
 
-async def _load(wanted: dict[Connection, Weights]) -> dict[Connection, str]:
+async def _load(wanted: dict[Connection, WeightVersion]) -> dict[Connection, str]:
     """Gives what went wrong."""
     problems = await asyncio.gather(*(connection.load(*weights) for connection, weights in wanted.items()))
     return {each: problem for each, problem in zip(wanted, problems, strict=True) if problem is not None}
 
 
-def _fingerprints_of(connections: list[Connection]) -> dict[tuple[Weights, Hashable], str]:
-    return {(Weights.of(each.ready), each.kind): each.ready.fingerprint for each in connections}
+def _fingerprints_of(connections: list[Connection]) -> dict[tuple[WeightVersion, Hashable], str]:
+    return {(WeightVersion.of(each.ready), each.kind): each.ready.fingerprint for each in connections}

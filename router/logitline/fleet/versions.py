@@ -7,12 +7,12 @@ from logitline_protocol.lines import Ready
 INITIAL_VERSION = "default"
 
 
-class Weights(NamedTuple):
+class WeightVersion(NamedTuple):
     model: str
     version: str
 
     @classmethod
-    def of(cls, ready: Ready) -> "Weights":
+    def of(cls, ready: Ready) -> "WeightVersion":
         return cls(ready.model, ready.weight_version)
 
 
@@ -20,17 +20,17 @@ class Versions:
     """Versions have no order, so the newest is the one that a replica was last seen changing to."""
 
     def __init__(self) -> None:
-        self.current: Weights | None = None  # None: all replicas serve what they started with
+        self.current: WeightVersion | None = None  # None: all replicas serve what they started with
         self._witnessed = False  # whether a replica was seen changing to `current`
-        self._superseded: set[Weights] = set()
-        self._seen: set[Weights] = set()
-        self._initial: set[Weights] = set()
+        self._superseded: set[WeightVersion] = set()
+        self._seen: set[WeightVersion] = set()
+        self._initial: set[WeightVersion] = set()
 
-    def updated(self, weights: Weights) -> None:
+    def updated(self, weights: WeightVersion) -> None:
         self.current, self._witnessed = weights, True
         self._seen.add(weights)
 
-    def changed(self, old: Weights, new: Weights) -> None:
+    def changed(self, old: WeightVersion, new: WeightVersion) -> None:
         """A connected replica has loaded weights for another router.
 
         One that goes from old weights to other old ones is only being caught up, a little late.
@@ -39,7 +39,7 @@ class Versions:
         if new != old and (was_current or new not in self._seen):
             self.updated(new)
 
-    def joined(self, weights: Weights, *, current_is_served: bool) -> bool:
+    def joined(self, weights: WeightVersion, *, current_is_served: bool) -> bool:
         """Note a new replica. True if its weights are surely old, and not another router's newest."""
         if weights.version == INITIAL_VERSION:
             self._initial.add(weights)
@@ -53,7 +53,7 @@ class Versions:
             self.current, self._witnessed = weights, False
         return False
 
-    def is_outdated(self, weights: Weights) -> bool:
+    def is_outdated(self, weights: WeightVersion) -> bool:
         if self.current is None or weights == self.current:
             return False
         if {weights, self.current} <= self._initial:

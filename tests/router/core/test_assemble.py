@@ -1,6 +1,6 @@
 from logitline.core.assemble import Assembler
 from logitline.core.request import Finish, Item, TextRules, Usage
-from logitline.core.validate import plan
+from logitline.core.validate import make_request
 from logitline.core.vocabulary import Vocabulary
 from logitline.limits import Limits
 from logitline_protocol.lines import Beam, Done, Logprob, Params, Ready, Scores, Token
@@ -12,7 +12,7 @@ MODEL = Ready(slots=1, ctx=64, vocab=300, logprobs="all")
 
 def assembler(n=1, **params):
     item = Item([A, A, A], 8, Params(logprobs=0, **params), n, TextRules(("b",)), "name")
-    return Assembler(plan([item], {}, Limits(), MODEL), Vocabulary(sentencepiece_tokenizer()))
+    return Assembler(make_request([item], {}, Limits(), MODEL), Vocabulary(sentencepiece_tokenizer()))
 
 
 def tokens(*ids):

@@ -3,17 +3,17 @@ from pathlib import Path
 
 import pytest
 
-from logitline.fleet.phases import CONNECTION, JOB, UPDATE, IllegalTransition, JobPhase, Life
+from logitline.fleet.phases import CONNECTION, ERRAND, UPDATE, ErrandPhase, IllegalTransition, Life
 
 
 def test_a_transition_that_is_not_in_the_table_is_caught():
-    life = Life(JOB)
+    life = Life(ERRAND)
     with pytest.raises(IllegalTransition, match=r"PARKED cannot follow .*WAITING"):
-        life.enter(JobPhase.PARKED)
-    life.enter(JobPhase.ENDED)
+        life.enter(ErrandPhase.PARKED)
+    life.enter(ErrandPhase.ENDED)
     with pytest.raises(IllegalTransition):
-        life.enter(JobPhase.STARTED)
-    assert life.phase is JobPhase.ENDED
+        life.enter(ErrandPhase.STARTED)
+    assert life.phase is ErrandPhase.ENDED
 
 
 def test_the_manual_has_the_same_tables():
@@ -21,5 +21,5 @@ def test_the_manual_has_the_same_tables():
     rows = re.findall(r"\| `([A-Z]+)` \|[^|]+\| (`.*`) \|$", text, re.MULTILINE)
     assert {phase: set(re.findall(r"\w+", following)) for phase, following in rows} == {
         phase.name: {each.name for each in following}
-        for phase, following in (JOB | CONNECTION | UPDATE).items()
+        for phase, following in (ERRAND | CONNECTION | UPDATE).items()
     }

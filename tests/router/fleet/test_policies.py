@@ -6,17 +6,17 @@ from hypothesis import strategies as st
 
 from logitline.config.loading import parse_config
 from logitline.fleet.liveness import Liveness
-from logitline.fleet.plan import plan, share_cores
 from logitline.fleet.roster import within_quota
 from logitline.fleet.routing import PrefixMemory, prefix_blocks
-from logitline.fleet.sequence import Sequence
-from logitline.fleet.versions import Versions, Weights
+from logitline.fleet.sequence import TrackedSequence
+from logitline.fleet.specs import share_cores, specs_for
+from logitline.fleet.versions import Versions, WeightVersion
 from logitline_protocol.fake import FakeModel
 from logitline_protocol.lines import Status
 from logitline_protocol.slot import SlotState
 from tests.support.fleets import config_of, oracle, request
 
-BOOT, V1, V2 = Weights("m", "default"), Weights("a", "v1"), Weights("b", "v2")
+BOOT, V1, V2 = WeightVersion("m", "default"), WeightVersion("a", "v1"), WeightVersion("b", "v2")
 
 
 @settings(derandomize=True, max_examples=300, deadline=None)
@@ -34,7 +34,7 @@ def test_a_sequence_cut_off_anywhere_and_often_delivers_the_undisturbed_lines(
     max_new, beams, deaths, **params
 ):
     [begin] = request(max_new, allowed=(1, 2, 3), beams=beams if max_new else 0, **params)
-    sequence, delivered = Sequence(begin), []
+    sequence, delivered = TrackedSequence(begin), []
     for lines_before_death in [*deaths, None]:
         remainder = sequence.remainder(7, "")
         state = SlotState(remainder)
@@ -65,7 +65,7 @@ def test_workers_share_a_core_only_with_one_thread_each(wanted, cores, shares):
 
 def worker_flags(**group):
     config = parse_config({"model": "m", "replicas": [group]})
-    return [" ".join(spec.command[4:]) for spec in plan(config, [4, 5, 6, 7], {})]
+    return [" ".join(spec.command[4:]) for spec in specs_for(config, [4, 5, 6, 7], {})]
 
 
 def test_local_workers_get_their_cores_or_their_gpu():
@@ -117,7 +117,7 @@ def test_another_routers_update_and_its_rollback_are_followed():
     assert versions.current == V1 and versions.is_outdated(BOOT)
     versions.changed(V1, BOOT)
     assert versions.current == BOOT and versions.is_outdated(V1)
-    versions.joined(same_model := Weights("/models/m", "default"), current_is_served=True)
+    versions.joined(same_model := WeightVersion("/models/m", "default"), current_is_served=True)
     assert not versions.is_outdated(same_model)
 
 
@@ -154,7 +154,7 @@ def test_a_new_router_that_finds_two_versions_overwrites_neither():
     ],
 )
 def test_a_cpu_quota_limits_default_threads_and_leaves_the_cores(groups, threads):
-    planned = plan(config_of(*groups), range(16), {})
-    limited = within_quota(planned, 5)
-    assert [spec.cpus for spec in limited] == [spec.cpus for spec in planned]
+    wanted = specs_for(config_of(*groups), range(16), {})
+    limited = within_quota(wanted, 5)
+    assert [spec.cpus for spec in limited] == [spec.cpus for spec in wanted]
     assert all(f"--threads={count}" in spec.command for spec, count in zip(limited, threads, strict=True))

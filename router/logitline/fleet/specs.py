@@ -26,7 +26,7 @@ class Spec(Struct, frozen=True, kw_only=True):
         return bool(self.cpus & other.cpus) and max(len(self.cpus), len(other.cpus)) > 1
 
 
-def plan(
+def specs_for(
     config: Config, cores: Sequence[int], resolved: Mapping[str, Sequence[str]]
 ) -> dict[Spec, ReplicaGroup]:
     """`resolved` gives the addresses behind each `dns` entry."""

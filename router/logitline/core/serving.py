@@ -9,18 +9,18 @@ from logitline.errors import RequestError
 from logitline.fleet import Ticket
 
 
-class Generation:
+class Serving:
     """Use it in a `with` block: leaving the block frees whatever is still running."""
 
     def __init__(
-        self, request: Request, ticket: Ticket, vocabulary: Vocabulary, running: set["Generation"]
+        self, request: Request, ticket: Ticket, vocabulary: Vocabulary, running: set["Serving"]
     ) -> None:
         self._request = request
         self._ticket = ticket
         self._assembler = Assembler(request, vocabulary)
         self._running = running
 
-    def __enter__(self) -> "Generation":
+    def __enter__(self) -> "Serving":
         self._running.add(self)
         return self
 

@@ -8,10 +8,10 @@ from logitline.config import FleetSettings
 from logitline.errors import REPLICA_FAILURE, RequestError
 from logitline.fleet.connection import Connection
 from logitline.fleet.declared import Needs
-from logitline.fleet.phases import JOB, JobPhase, Life
+from logitline.fleet.phases import ERRAND, ErrandPhase, Life
 from logitline.fleet.prompts import distinct_tokens, group_numbers
 from logitline.fleet.routing import Trail
-from logitline.fleet.sequence import Sequence
+from logitline.fleet.sequence import TrackedSequence
 from logitline.fleet.ticket import Ticket
 from logitline.metrics import Metrics
 from logitline_protocol.lines import RETRYABLE, Begin, Done, Error, Ready, SlotLine, Token
@@ -20,28 +20,28 @@ MAX_DEATHS = 3
 
 
 class Desk(Protocol):
-    """Where a job waits for a replica."""
+    """Where an errand waits for a replica."""
 
     settings: FleetSettings
     metrics: Metrics
 
-    def requeue(self, job: "Job") -> None: ...
+    def requeue(self, errand: "Errand") -> None: ...
 
-    def dequeue(self, job: "Job") -> None: ...
+    def dequeue(self, errand: "Errand") -> None: ...
 
-    def forget(self, job: "Job") -> None: ...
+    def forget(self, errand: "Errand") -> None: ...
 
     def place_waiting(self) -> None: ...
 
 
-class Job:
+class Errand:
     def __init__(self, begins: list[Begin], desk: Desk, open_ended: bool = False) -> None:
-        self.life = Life(JOB)
+        self.life = Life(ERRAND)
         self.ticket = Ticket(self)
         self.needs = Needs(begins, open_ended)
         self.trail = Trail()
         self.admitted = time.monotonic()
-        self.pending: dict[int, list[Sequence]] = {}  # a prompt's choices, which go to one replica together
+        self.pending: dict[int, list[TrackedSequence]] = {}  # by prompt
         self.bound_to: Ready | None = None  # once started, it runs only on replicas equal to this one
         self.deaths = 0  # the most that any of its sequences has seen
         self.avoid: Connection | None = None
@@ -49,9 +49,9 @@ class Job:
         self.placed = 0
         self.slots_on: Counter[Connection] = Counter()  # each of these has its shared values, also at 0
         self._desk = desk
-        self._sequences = [Sequence(begin) for begin in begins]
+        self._sequences = [TrackedSequence(begin) for begin in begins]
         self._prompt_of = group_numbers(begins)
-        self._running: dict[Sequence, tuple[Connection, int]] = {}
+        self._running: dict[TrackedSequence, tuple[Connection, int]] = {}
         self._open = len(begins)
         self._last_message = 0.0
         self._has_lines = self._has_token = False
@@ -61,15 +61,15 @@ class Job:
 
     @property
     def waiting(self) -> bool:
-        return self.life.phase is JobPhase.WAITING
+        return self.life.phase is ErrandPhase.WAITING
 
     @property
     def ended(self) -> bool:
-        return self.life.phase is JobPhase.ENDED
+        return self.life.phase is ErrandPhase.ENDED
 
-    def start(self, connection: Connection, sequence: Sequence, work: int) -> None:
+    def start(self, connection: Connection, sequence: TrackedSequence, work: int) -> None:
         if self.waiting:
-            self.life.enter(JobPhase.STARTED)
+            self.life.enter(ErrandPhase.STARTED)
             self.bound_to = ready = connection.ready
             self.ticket.fingerprint, self.ticket.weight_version = ready.fingerprint, ready.weight_version
         self.slots_on[connection] += 1
@@ -77,7 +77,7 @@ class Job:
 
     # What replicas do.
 
-    def receive(self, source: Connection, sequence: Sequence, line: SlotLine, now: float) -> None:
+    def receive(self, source: Connection, sequence: TrackedSequence, line: SlotLine, now: float) -> None:
         if isinstance(line, Error):
             self._refused(source, sequence, line)
         elif isinstance(line, Done):
@@ -104,7 +104,7 @@ class Job:
                 self._has_lines = True
                 self.ticket.wake()
 
-    def lose(self, source: Connection, sequences: list[Sequence], fault: str | None) -> None:
+    def lose(self, source: Connection, sequences: list[TrackedSequence], fault: str | None) -> None:
         """These sequences' slots have ended without a DONE."""
         for sequence in sequences:
             self._vacate(sequence)
@@ -113,7 +113,7 @@ class Job:
         if all(sequence.ended for sequence in sequences):
             return
         if not (self._has_lines or self._running):
-            self.life.enter(JobPhase.WAITING)
+            self.life.enter(ErrandPhase.WAITING)
             self.bound_to = None
         self.avoid = source
         self._desk.metrics.failovers.inc()
@@ -145,8 +145,8 @@ class Job:
             self._finish(None)
 
     def caught_up(self) -> None:
-        if self.life.phase is JobPhase.PARKED:
-            self.life.enter(JobPhase.STARTED)
+        if self.life.phase is ErrandPhase.PARKED:
+            self.life.enter(ErrandPhase.STARTED)
             self._desk.requeue(self)
             self._desk.place_waiting()
 
@@ -155,14 +155,14 @@ class Job:
             self._desk.metrics.failed.inc()
             self._finish(error)
 
-    def _refused(self, source: Connection, sequence: Sequence, error: Error) -> None:
+    def _refused(self, source: Connection, sequence: TrackedSequence, error: Error) -> None:
         if error.code in RETRYABLE or sequence.stopped:
             self.lose(source, [sequence], error.text if error.code == "internal" else None)
         else:
             self._vacate(sequence)
             self.fail(RequestError(error.text, code=error.code))
 
-    def _reopen(self, sequence: Sequence, source: Connection, fault: str | None) -> None:
+    def _reopen(self, sequence: TrackedSequence, source: Connection, fault: str | None) -> None:
         """Let an interrupted sequence wait for another slot, unless it is complete or cannot go on."""
         if sequence.ended:
             return
@@ -182,20 +182,20 @@ class Job:
         else:
             self._wait_again(sequence)
 
-    def _vacate(self, sequence: Sequence) -> None:
+    def _vacate(self, sequence: TrackedSequence) -> None:
         self.slots_on[self._running.pop(sequence)[0]] -= 1
 
-    def _wait_again(self, sequence: Sequence) -> None:
+    def _wait_again(self, sequence: TrackedSequence) -> None:
         self.pending.setdefault(self._prompt_of[sequence.begin.slot], []).append(sequence)
 
     def _park(self) -> None:
         """Give the slots up until the reader is back. Exactness makes that lossless."""
-        self.life.enter(JobPhase.PARKED)
+        self.life.enter(ErrandPhase.PARKED)
         self._desk.dequeue(self)
         for sequence, source in self._release():
             self._reopen(sequence, source, None)
 
-    def _release(self) -> list[tuple[Sequence, Connection]]:
+    def _release(self) -> list[tuple[TrackedSequence, Connection]]:
         running, self._running = self._running, {}
         for connection, slot in running.values():
             connection.disown(slot)
@@ -203,7 +203,7 @@ class Job:
             self.slots_on.popitem()[0].release(self)
         return [(sequence, connection) for sequence, (connection, _) in running.items()]
 
-    def _time(self, sequence: Sequence, now: float) -> None:
+    def _time(self, sequence: TrackedSequence, now: float) -> None:
         if not self._has_token:
             self._has_token = True
             self._desk.metrics.time_to_first_token.observe(now - self.admitted)
@@ -211,7 +211,7 @@ class Job:
             self._desk.metrics.inter_token_latency.observe(now - sequence.last_step)
         sequence.last_step = now
 
-    def _end(self, sequence: Sequence, done: Done) -> None:
+    def _end(self, sequence: TrackedSequence, done: Done) -> None:
         sequence.take(done, self.ticket.unread)
         self._has_lines = True
         metrics = self._desk.metrics
@@ -225,11 +225,11 @@ class Job:
             self._finish(None)
 
     def _finish(self, failure: RequestError | None) -> None:
-        self.life.enter(JobPhase.ENDED)
+        self.life.enter(ErrandPhase.ENDED)
         self._release()
         for sequence in self._sequences:
             sequence.ended = True
-        # A job and its ticket refer to each other, so the prompts would otherwise wait for the collector.
+        # An errand and its ticket refer to each other, so the prompts would otherwise wait for the collector.
         self._sequences, self.pending, self.needs, self.trail = [], {}, Needs([], False), Trail()
         self._desk.forget(self)
         self.ticket.finish(failure)
