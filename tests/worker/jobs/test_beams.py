@@ -1,4 +1,5 @@
 import random
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -7,7 +8,7 @@ from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
 from logitline_protocol.lines import Begin, Params
-from logitline_worker.jobs.beam_stops import BeamStops
+from logitline_worker.jobs.beam_stops import NOT_BEGUN, BeamStops
 from tests.support.tiny_model import VOCABULARY
 from tests.support.worker import ask, make_worker, request, run
 
@@ -102,8 +103,8 @@ def test_stop_strings_are_found_across_any_tokens():
     rng = random.Random(0)
     spelled = [b"", b"a", b"b", b"ab", b"aab", b"bba"]
     for _ in range(300):
-        stops = ["".join(rng.choices("ab", k=rng.randint(2, 7))) for _ in range(3)]
-        finder, begun, text = BeamStops(stops, spelled, {}), (), ""
+        stops = ["".join(rng.choices("ab", k=rng.randint(1, 7))) for _ in range(3)]
+        finder, begun, text = BeamStops(stops, spelled, {}), NOT_BEGUN, ""
         for token in rng.choices(range(len(spelled)), k=12):
             old, text = len(text), text + spelled[token].decode()
             ends = range(old + 1, len(text) + 1)
@@ -119,3 +120,38 @@ def test_a_search_as_wide_as_the_slots_lets_others_in(tiny):
     for _ in range(3):
         lines += worker.step()
     assert [line.slot for line in lines] == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("stops", "tokens", "skipped", "spelled"),
+    [
+        (["ab", "<start>x"], ["a", "<start>", "b"], 2, None),
+        (["ab", "<start>x"], ["<start>", "<end>", "x"], 2, None),
+        (["a<start>x"], ["a", "<start>", "x"], 2, 2),
+        (["<start>", "end"], ["<end>", "a", "<start>"], 2, 0),
+        (["<start>x", "art"], ["<start>", "a"], None, 0),
+        (["<start>"], ["<st", "<end>", "art>"], 2, None),
+        (["<start>x", "<end>b"], ["<start>", "<end>", "x"], None, None),
+    ],
+)
+def test_only_a_stop_that_names_a_skipped_token_sees_it(stops, tokens, skipped, spelled):
+    names = ["<start>", "<end>", "a", "b", "x", "<st", "art>"]
+    whole = [name.encode() for name in names]
+    for texts, expected in (([b"", b"", *whole[2:]], skipped), (whole, spelled)):
+        finder, begun, ends = BeamStops(stops, texts, {"<start>": 0, "<end>": 1}), NOT_BEGUN, []
+        for token in map(names.index, tokens):
+            ends.append(finder.completes(begun, token))
+            begun = finder.after(begun, token)
+        assert (ends.index(True) if any(ends) else None) == expected
+
+
+def test_stops_that_overlap_themselves_take_little_memory():
+    stops = ["-" * 1020 + f"x{number}" for number in range(64)]
+    tracemalloc.start()
+    finder, begun = BeamStops(stops, [b"-" * 16, b"x", b"7"], {}), NOT_BEGUN
+    for token in [0] * 70 + [1]:
+        begun = finder.after(begun, token)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 2**20
+    assert [finder.completes(begun, token) for token in range(3)] == [False, False, True]

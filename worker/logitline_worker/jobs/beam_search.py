@@ -8,7 +8,7 @@ import numpy as np
 
 from logitline_protocol.lines import Params, Reason, Scores
 from logitline_protocol.shared import derived
-from logitline_worker.jobs.beam_stops import BeamStops, Begun
+from logitline_worker.jobs.beam_stops import NOT_BEGUN, BeamStops, Begun
 from logitline_worker.sampling.pick import Picked
 
 _LOWEST = float(np.finfo(np.float32).min)
@@ -19,7 +19,7 @@ class Hypothesis(NamedTuple):
     tokens: tuple[int, ...] = ()
     scores: tuple[Scores, ...] = ()
     cumulative: float = 0.0  # summed in float32
-    begun: Begun = ()
+    begun: Begun = NOT_BEGUN
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ class BeamSearch:
             found.named_ids,
             found.named_logprobs,
         )
-        begun = self._stops.after(parent.begun, token) if self._stops else ()
+        begun = self._stops.after(parent.begun, token) if self._stops else NOT_BEGUN
         return Hypothesis((*parent.tokens, token), (*parent.scores, scores), cumulative, begun)
 
     def _score(self, hypothesis: Hypothesis) -> float:
