@@ -10,6 +10,7 @@ from logitline_protocol.values import read_ids
 
 # As many as a line could spell out. References must not make a short line cost more than the longest one.
 _MOST_IDS = 2**25
+_RECENT_IDS = 2**18  # about 10 MB of int objects
 _REFERENCE = re.compile(r"(?:^|,|(?<=,))(@\d+)(?:,|$)")
 
 
@@ -18,15 +19,21 @@ class Borrowed:
 
     def __init__(self) -> None:
         self._texts: dict[str, tuple[str, dict[object, Any]]] = {}
+        # The latest runs of ids, last used last. Their BGENs share these int objects, which an array would
+        # make anew for each, at four times the size of the list.
+        self._recent: dict[str, list[int]] = {}
+        self._recent_ids = 0
 
     def __bool__(self) -> bool:
         return bool(self._texts)
 
     def keep(self, number: int, text: str) -> None:
+        self.drop(number)
         self._texts[f"@{number}"] = text, {}
 
     def drop(self, number: int) -> None:
         self._texts.pop(f"@{number}", None)
+        self._forget(f"@{number}")
 
     def value(self, text: str, read: Callable[[str], Any]) -> Any:
         """A key's value. All BGENs that refer to it get the same object."""
@@ -42,11 +49,31 @@ class Borrowed:
         if "@" not in text:
             return read_ids(text)
         ids: list[int] = []
-        for part in _REFERENCE.split(text):
-            ids += self.value(part, _read_array)
+        parts = _REFERENCE.split(text)
+        self._forget_older(set(parts))
+        for part in parts:
+            ids += self._run(part) if part in self._texts else _read_array(part)
             if len(ids) > _MOST_IDS:
                 raise ValueError(f"there are more than {_MOST_IDS} ids")
         return ids
+
+    def _run(self, reference: str) -> list[int]:
+        run = self._forget(reference) or list(self.value(reference, _read_array))
+        self._recent[reference] = run
+        self._recent_ids += len(run)
+        return run
+
+    def _forget_older(self, wanted: set[str]) -> None:
+        if self._recent_ids > _RECENT_IDS:
+            for reference in [each for each in self._recent if each not in wanted]:
+                self._forget(reference)
+                if self._recent_ids <= _RECENT_IDS // 2:  # well below, so that this is seldom done
+                    break
+
+    def _forget(self, reference: str) -> list[int]:
+        run = self._recent.pop(reference, [])
+        self._recent_ids -= len(run)
+        return run
 
 
 def _read_array(text: str) -> Sequence[int]:

@@ -1,4 +1,5 @@
 import random
+import tracemalloc
 from array import array
 
 import pytest
@@ -42,6 +43,30 @@ def test_what_sequences_share_is_sent_and_parsed_once():
     assert len({id(begin.params.bias) for begin in found}) == 1
     receive(map(encode, lender.release("one")), borrowed)
     assert not borrowed
+
+
+@pytest.mark.parametrize("length", [8000, 300_000])
+def test_choices_share_the_int_objects_of_their_prompt(length):
+    borrowed = Borrowed()
+    borrowed.keep(1, ",".join(["1000"] * length))
+    borrowed.keep(2, "2000")
+    first, second = borrowed.ids("@1,5,@2"), borrowed.ids("@1,6,@2")
+    assert (first[0] is second[0], first[-1] is second[-1]) == (True, True)
+    borrowed.keep(1, "7")
+    assert borrowed.ids("@1,@2") == [7, 2000]
+
+
+def test_the_earlier_prompts_of_a_batch_stay_compact(monkeypatch):
+    monkeypatch.setattr("logitline_protocol.borrowed._RECENT_IDS", 2000)
+    borrowed, text = Borrowed(), ",".join(["1000"] * 500)
+    tracemalloc.start()
+    for number in range(100):
+        borrowed.keep(number, text)
+        borrowed.ids(f"@{number}")
+    size, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert size < 100 * 500 * 10
+    assert borrowed.ids("@0") == [1000] * 500
 
 
 def test_one_holder_does_not_release_the_values_of_another():
