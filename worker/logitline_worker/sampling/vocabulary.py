@@ -5,11 +5,10 @@ from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
-from tokenizers import Tokenizer
 
 from logitline_protocol.lines import Specials
-from logitline_protocol.vocabulary import token_bytes
 from logitline_worker.sampling.pick import SlotError
+from logitline_worker.sampling.spelling import Spelling, read_spelling
 
 Mask = NDArray[np.int32]  # id i is bit i % 32 of word i // 32
 
@@ -20,28 +19,20 @@ class Vocabulary:
     def __init__(self, tokenizer_json: str, size: int) -> None:
         self._json, self._size = tokenizer_json, size
 
-    @cached_property
+    @property
     def spelled(self) -> dict[Specials, list[bytes]]:
-        """What each id adds to a reply's text, for each way to treat special tokens."""
-        whole = token_bytes(self._tokenizer)
-        whole += [b""] * (self._size - len(whole))
-        plain = whole.copy()
-        for token in self.specials.values():
-            plain[token] = b""
-        return {"skip": plain, "spell": whole}
+        return self._spelling.texts
 
-    @cached_property
+    @property
     def specials(self) -> dict[str, int]:
-        added = self._tokenizer.get_added_tokens_decoder()
-        return {entry.content: token for token, entry in added.items() if entry.special}
+        return self._spelling.specials
 
     @cached_property
-    def _tokenizer(self) -> Tokenizer:
+    def _spelling(self) -> Spelling:
         try:
-            tokenizer: Tokenizer = Tokenizer.from_str(self._json)
-        except Exception as error:  # tokenizers raises nothing more specific
-            raise SlotError("invalid", f"the model's tokenizer.json cannot be read: {error}") from None
-        return tokenizer
+            return read_spelling(self._json, self._size)
+        except ValueError as error:
+            raise SlotError("invalid", str(error)) from None
 
 
 def bits_of(ids: Sequence[int], size: int, *, inverted: bool = False) -> Mask:

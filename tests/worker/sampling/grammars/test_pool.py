@@ -4,16 +4,17 @@ import json
 import os
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
 
 from logitline_protocol.lines import Done, Error, Token
-from logitline_worker.sampling.grammars import pool
+from logitline_worker.sampling.grammars import compilations, limits, pool
 from logitline_worker.sampling.grammars.channel import Answer, Channel
-from logitline_worker.sampling.grammars.tasks import Compilation
+from logitline_worker.sampling.grammars.tasks import Compilation, Lane
 from tests.support.tiny_model import END_ID
-from tests.support.worker import alone, request, run
+from tests.support.worker import alone, make_worker, request, run
 
 LETTERS = request([1], 30, grammar_kind="regex", grammar="[a-z]+", stop_ids=(END_ID,), min_tokens=30)
 
@@ -45,6 +46,7 @@ def test_a_grammar_that_is_too_large_fails_alone(worker, kind, source):
 
 
 def test_a_slow_compile_is_ended_and_holds_up_no_step_and_no_other_grammar(worker, monkeypatch):
+    monkeypatch.setattr(limits, "COMPILE_SECONDS", 1.0)
     worker.begin(request([1], 4, grammar_kind="regex", grammar=".?" * 8000))
     worker.begin(replace(request([4, 5, 6], 5), slot=1))
     waits, collect = [], pool.GrammarPool._collect
@@ -66,6 +68,84 @@ def test_the_choices_of_a_request_are_compiled_once(worker, monkeypatch):
     choices = [replace(LETTERS, max_new=3, params=replace(LETTERS.params, choice=n)) for n in range(8)]
     assert {reply.reason for reply in run(worker, choices)} == {"length"}
     assert len(asked) == 1
+
+
+def with_grammar(source, max_new=3):
+    return replace(LETTERS, max_new=max_new, params=replace(LETTERS.params, grammar=source))
+
+
+@pytest.fixture
+def compiles(monkeypatch):
+    """The source of each try. One with # takes 600 MB, and one with ! dies while `deaths` are left."""
+    seen, ask, read = SimpleNamespace(sources=[], deaths=0), Compilation.ask, Compilation.read
+
+    def reading(task):
+        if "!" in task.key[1] and seen.deaths:
+            seen.deaths -= 1
+            raise EOFError
+        read(task)
+        task.grown = 600 << 20 if "#" in task.key[1] else task.grown
+
+    monkeypatch.setattr(Compilation, "ask", lambda task: seen.sources.append(task.key[1]) or ask(task))
+    monkeypatch.setattr(Compilation, "read", reading)
+    return seen
+
+
+def test_the_slow_try_of_a_compile_survives_one_death(worker, compiles):
+    compiles.deaths = 2  # the first is the end of the quick try
+    assert alone(worker, with_grammar("!+")).reason == "length"
+
+
+def test_a_backstop_fails_the_waiting_choices_and_no_later_request(worker, compiles):
+    compiles.deaths = 3
+    assert {reply.reason for reply in run(worker, [with_grammar("!+")] * 8)} == {"grammar"}
+    assert len(compiles.sources) == 3
+    assert alone(worker, with_grammar("!+")).reason == "length"
+
+
+def test_a_grammar_that_is_wrong_is_compiled_once(worker, compiles):
+    assert [alone(worker, with_grammar("(")).reason for _ in range(2)] == ["grammar"] * 2
+    assert compiles.sources == ["("]
+
+
+@pytest.mark.parametrize(("place", "cheap"), [(0, "[a-z]+"), (6, "a+"), (12, "[a-z]+")])
+def test_many_slow_grammars_do_not_stand_before_a_cheap_one(worker, compiles, place, cheap):
+    compiles.deaths = 12
+    sources = [f"!+{letter}" for letter in "abcdefghijkl"]
+    sources.insert(place, cheap)
+    run(worker, list(map(with_grammar, sources)))
+    assert cheap in list(dict.fromkeys(compiles.sources))[:3]
+
+
+def test_large_grammars_wait_for_room_and_a_cheap_one_does_not(tiny, compiles, monkeypatch):
+    worker = make_worker(tiny, slots=3)
+    requests = [*(with_grammar(f"[#a-{last}]+", 30) for last in "bcdefg"), LETTERS]
+    expected = [alone(worker, begin) for begin in requests]
+    worker._pool._widths[Lane.SLOW_COMPILE] = 1
+    held, step = [], worker.step
+
+    def stepping():
+        held.append([each.key[1] for each in worker._pool._compilations if each.compiled])
+        return step()
+
+    monkeypatch.setattr(worker, "step", stepping)
+    assert run(worker, requests) == expected
+    assert max(sum("#" in source for source in sources) for sources in held) == 2
+    assert any(len(sources) > 1 and LETTERS.params.grammar in sources for sources in held)
+
+
+def test_room_is_neither_held_by_newcomers_nor_lost_with_a_process():
+    known = compilations.Compilations(None)
+    first, second, third = (known.take("regex", source) for source in "abc")
+    for each in (first, second, third):
+        each.compiled, each.grown = True, 600 << 20
+        known.tried(each)
+    assert (third.compiled, known.next_of([third], third.lane)) == (False, None)
+    assert known.take("regex", "a") is not first
+    second.close()
+    assert known.next_of([third, second], third.lane) is second
+    known.give_back(first)
+    assert (first.compiled, known.next_of([third], third.lane)) == (False, third)
 
 
 def test_sequences_take_turns_when_their_grammars_hold_too_much_memory(worker, monkeypatch):

@@ -8,12 +8,11 @@ from typing import Annotated
 
 import msgspec
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
-from tokenizers import Tokenizer
 
 from logitline_protocol.lines import GrammarKind
-from logitline_protocol.vocabulary import token_bytes
 from logitline_worker.sampling.grammars.limits import LONGEST_REGEX, MASK_FUEL
 from logitline_worker.sampling.grammars.schemas import advice, servable
+from logitline_worker.sampling.spelling import read_spelling
 
 # With unbounded white space between JSON tokens, a weak model never gets to the end.
 _JSON_WHITESPACE = r"[\x20\x0A\x0D\x09]{1,20}"
@@ -36,8 +35,7 @@ class _Tokens:
 
 class Compiler:
     def __init__(self, tokenizer_json: str, size: int, end_ids: list[int]) -> None:
-        self._json, self.size = tokenizer_json, size
-        self.end_ids = [end for end in end_ids if 0 <= end < size]
+        self._json, self.size, self.end_ids = tokenizer_json, size, end_ids
         try:
             # llguidance sets itself up in its first mask, which each fork would otherwise repeat.
             self.compile("regex", ".").compute_bitmask()
@@ -69,14 +67,7 @@ class Compiler:
     @cached_property
     def _tokenizer(self) -> LLTokenizer:
         """Each of the model's ids is the text that the router gives it, and a special token has none."""
-        try:
-            tokenizer = Tokenizer.from_str(self._json)
-        except Exception as error:  # tokenizers raises nothing more specific
-            raise ValueError(f"the model's tokenizer.json cannot be read: {error}") from None
-        tokens = token_bytes(tokenizer) + [b""] * self.size
-        for token, added in tokenizer.get_added_tokens_decoder().items():
-            if added.special:
-                tokens[token] = b""
+        tokens = read_spelling(self._json, self.size).texts["skip"]
         return LLTokenizer(TokenizerWrapper(_Tokens(tokens[: self.size])))
 
 

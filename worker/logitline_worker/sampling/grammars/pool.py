@@ -10,12 +10,13 @@ import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import cast
 
-from logitline_protocol.lines import GrammarKind, Params
+from logitline_protocol.lines import Params
 from logitline_worker.sampling.grammars.channel import Channel
+from logitline_worker.sampling.grammars.compilations import Compilations
 from logitline_worker.sampling.grammars.tasks import Compilation, Grammar, Lane, Task, in_memory
 
-_KEPT, _KEPT_BYTES = 16, 128 << 20  # of compiled grammars that no sequence has
 _LARGE_BYTES = 16 << 20
 # While large sequences hold more than this together, only the largest of them goes on.
 _LARGE_BYTES_IN_ALL = 512 << 20
@@ -27,9 +28,7 @@ _WAIT_FOR_COST = 100  # seconds that a grammar lets others go first, for each se
 class GrammarPool:
     def __init__(self, tokenizer_json: str, size: int, end_ids: list[int]) -> None:
         self._size = size
-        self._root = _Root([tokenizer_json, size, end_ids])
-        self._compilations: dict[tuple[GrammarKind, str], Compilation] = {}  # least recently used first
-        self._users: Counter[Task] = Counter()
+        self._compilations = Compilations(_Root([tokenizer_json, size, end_ids]).fork)
         self._grammars: dict[Grammar, None] = {}
         self._at_work: dict[Task, Lane] = {}
         share = max(len(os.sched_getaffinity(0)) // 4, 1)
@@ -38,12 +37,9 @@ class GrammarPool:
 
     def open(self, params: Params) -> Grammar:
         assert params.grammar_kind
-        key = params.grammar_kind, params.grammar
-        compilation = self._compilations.pop(key, None) or Compilation(*key, self._root.fork)
-        self._compilations[key] = compilation
+        compilation = self._compilations.take(params.grammar_kind, params.grammar)
         grammar = Grammar(compilation, params.stop_ids, self._size)
         self._grammars[grammar] = None
-        self._users[compilation] += 1
         return grammar
 
     def close(self, grammar: Grammar) -> None:
@@ -51,10 +47,7 @@ class GrammarPool:
         del self._grammars[grammar]
         if grammar not in self._at_work:
             grammar.close()
-        self._users[grammar.compilation] -= 1
-        if not self._users[grammar.compilation]:
-            del self._users[grammar.compilation]
-            self._forget_unused()
+        self._compilations.give_back(grammar.compilation)
 
     def advance(self, patience: float, *, idle: bool) -> bool:
         """Hand out questions and collect answers. Returns whether there were any.
@@ -86,7 +79,7 @@ class GrammarPool:
 
     def _in_order(self) -> Iterator[Task]:
         """Grammars take turns, and then the sequences of each, so that n choices count as one."""
-        yield from self._users
+        yield from self._compilations
         large = [grammar for grammar in self._grammars if grammar.grown > _LARGE_BYTES]
         paused = set()
         if sum(grammar.grown for grammar in large) > _LARGE_BYTES_IN_ALL:
@@ -96,14 +89,14 @@ class GrammarPool:
 
     def _start(self, queues: dict[Lane, deque[Task]]) -> None:
         now, working = time.monotonic(), Counter(self._at_work.values())
-        for task, lane in self._at_work.items():
-            overdue = lane is Lane.QUICK_MASK and now - task.turn > _OVERDUE_SECONDS
+        for asked, lane in self._at_work.items():
+            overdue = lane is Lane.QUICK_MASK and now - asked.turn > _OVERDUE_SECONDS
             if overdue and working[Lane.SLOW_MASK] < self._widths[Lane.SLOW_MASK] + _MOST_OVERDUE:
-                self._at_work[task] = Lane.SLOW_MASK
+                self._at_work[asked] = Lane.SLOW_MASK
                 working.update({lane: -1, Lane.SLOW_MASK: 1})
         for lane, queue in queues.items():
-            while queue and working[lane] < self._widths[lane]:
-                task = queue.popleft()
+            while queue and working[lane] < self._widths[lane] and (task := self._next(queue, lane)):
+                queue.remove(task)
                 if task.lane is not lane:  # another sequence has shown what its grammar costs
                     continue
                 task.turn = now
@@ -114,6 +107,11 @@ class GrammarPool:
                 else:
                     self._at_work[task] = lane
                     working[lane] += 1
+
+    def _next(self, queue: deque[Task], lane: Lane) -> Task | None:
+        if not isinstance(queue[0], Compilation):
+            return queue[0]
+        return self._compilations.next_of(cast(deque[Compilation], queue), lane)
 
     def _collect(self, seconds: float) -> None:
         tasks = {task.channel.fileno(): task for task in self._at_work if task.channel}
@@ -133,20 +131,9 @@ class GrammarPool:
             del self._at_work[task]
             self._answers += 1
             if isinstance(task, Compilation):
-                self._forget_unused()
+                self._compilations.tried(task)
             elif task not in self._grammars:
                 task.close()
-
-    def _forget_unused(self) -> None:
-        kept = size = 0
-        for key, compilation in reversed(list(self._compilations.items())):
-            if compilation in self._users or compilation in self._at_work:
-                continue
-            settled = compilation.compiled or (compilation.failure and compilation.failure.code == "grammar")
-            if settled and kept < _KEPT and size + compilation.grown <= _KEPT_BYTES:
-                kept, size = kept + 1, size + compilation.grown
-            else:
-                self._compilations.pop(key).close()
 
 
 def _due(compilation: Compilation) -> float:

@@ -81,19 +81,26 @@ class Compilation(Task):
 
     def __init__(self, kind: GrammarKind, source: str, fork_root: Callable[[int], Channel]) -> None:
         super().__init__()
-        self._kind, self._source, self._fork_root = kind, source, fork_root
+        self.key, self._fork_root = (kind, source), fork_root
         self.compiled = False
+        self.costly = False  # whether it is known to be slow or large
+        self.held = 0  # bytes of room that it was given
+        self.failed_by_chance = False  # by a backstop or the system, so another request may fare better
         self.mask_seconds = _QUICK_MASK_SECONDS  # of the latest answer to any of its sequences
+
+    @property
+    def compiling(self) -> bool:
+        return self.channel is not None and not self.compiled
 
     @property
     def lane(self) -> Lane | None:
         if self.compiled or self.failure:
             return None
-        return Lane.SLOW_COMPILE if self.second_try else Lane.QUICK_COMPILE
+        return Lane.SLOW_COMPILE if self.costly else Lane.QUICK_COMPILE
 
     def ask(self) -> None:
-        seconds = limits.COMPILE_SECONDS if self.second_try else _QUICK_COMPILE_SECONDS
-        with in_memory([self._kind, self._source, seconds, not self.second_try]) as file:
+        seconds = limits.COMPILE_SECONDS if self.costly else _QUICK_COMPILE_SECONDS
+        with in_memory([*self.key, seconds, not self.costly]) as file:
             self.channel = self._fork_root(file.fileno())
 
     def read(self) -> None:
@@ -104,12 +111,24 @@ class Compilation(Task):
             self.failure = self._failure(answer.failure)
             self.close()
 
+    def died(self) -> None:
+        if self.started and not self.costly:  # the end of the short try is no death
+            self.costly = True
+            self.close()
+        else:
+            super().died()
+            self.failed_by_chance = self.failure is not None
+
+    def close(self) -> None:
+        super().close()
+        self.compiled = False
+
     def fork(self) -> Channel:
         assert self.channel
         try:
             return self.channel.ask_for_child()
         except ConnectionError:  # killed from outside, so it is compiled anew
-            self.compiled = self.second_try = False
+            self.second_try = False
             self.close()
             raise
 
@@ -118,7 +137,7 @@ class Compilation(Task):
         return self._failure(f"it is too large or too deeply nested to compile in {bounds}")
 
     def _failure(self, text: str) -> SlotError:
-        return SlotError("grammar", f"the {self._kind} cannot be compiled: {text}")
+        return SlotError("grammar", f"the {self.key[0]} cannot be compiled: {text}")
 
 
 class Grammar(Task):
