@@ -121,12 +121,12 @@ def test_beams_honour_a_stop_string_and_equal_their_rescoring(api):
 
 
 @pytest.mark.parametrize("skip", [True, False])
-def test_a_special_token_ends_a_beam_as_a_stop_string_only_if_it_is_in_the_text(api, skip):
+def test_a_stop_string_that_names_a_special_token_ends_a_beam(api, skip):
     prompt = "<|im_start|>user\nSay yes.<|im_end|>\n<|im_start|>assistant\nYes."
     body = {"use_beam_search": True, "n": 2, "max_tokens": 6, "length_penalty": 0, "ignore_eos": True}
     body |= {"stop": ["<|im_end|>"], "skip_special_tokens": skip, "return_token_ids": True, "logprobs": 0}
     best = api.choices(prompt=prompt, **body)[0]
-    assert (best["finish_reason"], len(best["token_ids"])) == (("length", 6) if skip else ("stop", 1))
+    assert (best["finish_reason"], len(best["token_ids"])) == ("stop", 1)
     assert best["token_ids"][0] == 2  # <|im_end|>
     assert best["cumulative_logprob"] == pytest.approx(sum(best["logprobs"]["token_logprobs"]), abs=1e-5)
 

@@ -135,8 +135,9 @@ class Worker:
 
     def _read_vocabulary(self) -> None:
         text, size = self._checkpoint.tokenizer_json, self._runner.architecture.vocabulary
+        ends = [end for end in self._checkpoint.end_ids if end < size]  # a config may leave its size out
         self._vocabulary = Vocabulary(text, size) if text else None
-        self._pool = GrammarPool(text, size, list(self._checkpoint.end_ids)) if text else None
+        self._pool = GrammarPool(text, size, ends) if text else None
 
     def _declare(self, model: str, weight_version: str) -> Ready:
         return Ready(

@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import Enum, auto
@@ -82,6 +83,7 @@ class Compilation(Task):
     def __init__(self, kind: GrammarKind, source: str, fork_root: Callable[[int], Channel]) -> None:
         super().__init__()
         self.key, self._fork_root = (kind, source), fork_root
+        self._asked_at = 0.0
         self.compiled = False
         self.costly = False  # whether it is known to be slow or large
         self.held = 0  # bytes of room that it was given
@@ -100,6 +102,7 @@ class Compilation(Task):
 
     def ask(self) -> None:
         seconds = limits.COMPILE_SECONDS if self.costly else _QUICK_COMPILE_SECONDS
+        self._asked_at = time.monotonic()
         with in_memory([*self.key, seconds, not self.costly]) as file:
             self.channel = self._fork_root(file.fileno())
 
@@ -116,6 +119,8 @@ class Compilation(Task):
             self.costly = True
             self.close()
         else:
+            # One that has had all its time gets no second try, which would double the bound.
+            self.second_try |= self.started and time.monotonic() - self._asked_at >= limits.COMPILE_SECONDS
             super().died()
             self.failed_by_chance = self.failure is not None
 
