@@ -1,13 +1,16 @@
 """The pieces that layers are made of, each from a checkpoint's usual names."""
 
 import math
+from functools import cache, partial
+
+from torch import Tensor
 
 from logitline_worker.checkpoint.tensors import Tensors
 from logitline_worker.graph.ops import Activate, Activation, Linear, Norm, Rotate, Store
 from logitline_worker.graph.rotary import Rotary
 from logitline_worker.graph.state import KeyValues
 from logitline_worker.graph.values import Value, apply
-from logitline_worker.graph.weight import joined
+from logitline_worker.graph.weight import Weight, joined
 
 
 def linear(x: Value, weights: Tensors, **outputs: int) -> Value:
@@ -27,9 +30,13 @@ def layer_norm(x: Value, weights: Tensors, epsilon: float) -> Value:
     return apply(Norm(x, x.width, epsilon, weights.take("weight", x.width), weights.take("bias", x.width)))
 
 
+def gated(x: Value, activation: Activation) -> Value:
+    return apply(Activate(x, activation, gated=True))
+
+
 def gated_mlp(x: Value, weights: Tensors, width: int, activation: Activation) -> Value:
-    gated = apply(Activate(linear(x, weights, gate_proj=width, up_proj=width), activation, gated=True))
-    return linear(gated, weights, down_proj=x.width)
+    wide = linear(x, weights, gate_proj=width, up_proj=width)
+    return linear(gated(wide, activation), weights, down_proj=x.width)
 
 
 def rotated(x: Value, rotary: Rotary | None) -> Value:
@@ -41,6 +48,20 @@ def stored(keys: Value, values: Value, head_size: int) -> KeyValues:
     state = KeyValues(number, keys.width // head_size, head_size)
     apply(Store(keys, values, state))
     return state
+
+
+def parts(whole: Weight, count: int, dimension: int) -> list[Weight]:
+    """Equal parts of a large tensor. Read in order, they read it once, and it is let go after the last."""
+    read_whole = cache(whole.read)
+
+    def read(number: int) -> Tensor:
+        part = read_whole().chunk(count, dimension)[number].contiguous()
+        if number == count - 1:
+            read_whole.cache_clear()
+        return part
+
+    shape = tuple(size // count if place == dimension else size for place, size in enumerate(whole.shape))
+    return [Weight(shape, whole.bits, partial(read, number)) for number in range(count)]
 
 
 def inverse_root(size: float) -> float:

@@ -55,9 +55,21 @@ class Decoder(Struct, kw_only=True, dict=True):
 
     @property
     def context(self) -> int:
-        ropes = filter(None, map(self.rope, range(self.num_hidden_layers)))
-        short = (rope for rope in ropes if rope.rope_type == "longrope" and rope.short_factor)
-        return min([self.max_position_embeddings, *(rope.original_max_position_embeddings for rope in short)])
+        if (rope := self._longrope) and rope.short_factor:
+            return min(self.max_position_embeddings, rope.original_max_position_embeddings)
+        return self.max_position_embeddings
+
+    @property
+    def notice(self) -> str:
+        """What a user should know of how the config is served."""
+        if (rope := self._longrope) is None:
+            return ""
+        edge = rope.original_max_position_embeddings
+        if rope.short_factor:
+            return (
+                f"LongRoPE: the short factors limit the context to {edge}; a larger --context takes the long"
+            )
+        return f"LongRoPE: all positions take the long factors; transformers does so only past {edge} tokens"
 
     @property
     def kv_heads(self) -> int:
@@ -123,7 +135,7 @@ class Decoder(Struct, kw_only=True, dict=True):
         """The usual name for a tensor of a base model, or of the text model within a multimodal one."""
         name = re.sub(r"^(model\.)?(language_model\.)+(model\.)?", "model.", saved)
         name = re.sub(r"^model\.(?=model\.|lm_head\.)", "", name)
-        return f"model.{name}" if re.match(r"(layers|embed_tokens|norm)\.", name) else name
+        return f"model.{name}" if re.match(r"(layers|embed_tokens\w*|per_layer_\w+|norm)\.", name) else name
 
     # The graph.
 
@@ -192,6 +204,11 @@ class Decoder(Struct, kw_only=True, dict=True):
 
     def logits(self, x: Value) -> Value:
         return x
+
+    @property
+    def _longrope(self) -> Rope | None:
+        ropes = map(self.rope, range(self.num_hidden_layers))
+        return next((rope for rope in ropes if rope and rope.rope_type == "longrope"), None)
 
     @cached_property
     def _rotaries(self) -> dict[tuple[Rope, int], Rotary]:

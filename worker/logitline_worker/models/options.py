@@ -25,6 +25,7 @@ _FIXED: dict[str, object] = {
     "scale_attn_weights": True,
     "scale_attn_by_inverse_layer_idx": False,
     "pruned_heads": {},
+    "per_layer_config": {},
 }
 _ACTIVATIONS = {
     "silu": Activation("silu"),

@@ -14,6 +14,7 @@ from logitline_worker.graph.values import Graph
 from logitline_worker.models import families
 from logitline_worker.models.decoder import Decoder
 from logitline_worker.models.options import refuse_options
+from logitline_worker.progress import report
 
 FAMILIES: list[type[Decoder]] = [
     import_module(f"{families.__name__}.{module.name}").FAMILY
@@ -23,7 +24,8 @@ _BY_TYPE = {name: family for family in FAMILIES for name in family.model_types}
 _TIED = "tie_word_embeddings"
 # Beside the model, as a value head is, a tensor changes no logit. Within it, it was meant to.
 _WITHIN_THE_MODEL = re.compile(
-    r"(model\.|transformer\.|gpt_neox\.)?(layers|embed_tokens|norm|h|wte|wpe|ln_f|lm_head)\."
+    r"(model\.|transformer\.|gpt_neox\.)?(layers|embed_tokens|norm|h|wte|wpe|ln_f|lm_head"
+    r"|embed_in|embed_out|final_layer_norm|embed_tokens_per_layer|per_layer_\w+)\."
 )
 
 
@@ -47,6 +49,8 @@ def read_family(config: dict[str, Any], context: int | None = None) -> Decoder:
         decoder.describe()  # which reads the options that have a form of their own
     except (msgspec.ValidationError, UnicodeError) as error:
         raise LoadError(f"config.json cannot be used: {error}") from None
+    if notice := decoder.notice:
+        report(notice)
     return decoder
 
 
@@ -76,6 +80,7 @@ def _text_config(wrapper: dict[str, Any], family: type[Decoder]) -> dict[str, An
 def _predicts_tokens(classes: object, family: type[Decoder], kind: str, own_code: bool) -> bool:
     """transformers goes by model_type, so the class may be a trainer's wrapper, or the base model."""
     if own_code or not isinstance(classes, list):
-        return classes == [family.architecture]
-    pattern = f"CausalLM|LMHead|DoubleHeads|ConditionalGeneration|{kind.replace('_text', 'text')}Model$"
+        multimodal = family.architecture.replace("CausalLM", "ConditionalGeneration")
+        return classes in ([family.architecture], [multimodal])
+    pattern = f"CausalLM|LMHead|DoubleHeads|ConditionalGeneration|{kind.replace('_', '_?')}Model$"
     return any(isinstance(name, str) and re.search(pattern, name, re.IGNORECASE) for name in classes)

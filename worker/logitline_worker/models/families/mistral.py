@@ -5,7 +5,7 @@ from logitline_worker.models.options import Count
 
 
 class Mistral(Sliding, kw_only=True):
-    model_types = ("mistral",)
+    model_types = ("mistral", "ministral")  # transformers renames one that has layer_types
     architecture = "MistralForCausalLM"
 
     num_key_value_heads: Count | None = 8
