@@ -7,20 +7,19 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from tests.support.tiny_model import CONFIGS, VOCABULARY, write_tiny_model
+from tests.support.tiny_model import FAMILY_NAMES, VOCABULARY, write_tiny_model
 from tests.support.worker import alone, ask, cpu_backend, make_worker, request, run
 from tests.worker.schedules import PROCESSORS, digest, mixed_requests
 
+# Every family runs once. One with each kind of cache runs under more schedules.
+CASES = [(family, 0) for family in FAMILY_NAMES] + [
+    (family, seed) for family in ("llama", "mistral", "qwen3_5_text") for seed in (1, 2)
+]
 
-@pytest.fixture(scope="module")
-def models(tmp_path_factory):
-    dtypes = {"gpt2": torch.float32, "qwen3": torch.float16}
-    return {
-        family: write_tiny_model(
-            tmp_path_factory.mktemp(family), family, dtype=dtypes.get(family, torch.bfloat16)
-        )
-        for family in CONFIGS
-    }
+
+def tiny_model(folder, family, seed=0):
+    dtype = {"gpt2": torch.float32, "qwen3": torch.float16}.get(family, torch.bfloat16)
+    return write_tiny_model(folder / f"{family}-{seed}", family, seed=seed, dtype=dtype)
 
 
 def solo_replies(model, requests):
@@ -28,28 +27,57 @@ def solo_replies(model, requests):
     return [alone(plain, begin) for begin in requests]
 
 
-@pytest.mark.parametrize("seed", range(30))
-def test_any_schedule_gives_each_request_its_solo_reply(models, seed):
-    rng, model = random.Random(seed), models[list(CONFIGS)[seed % len(CONFIGS)]]
-    requests = mixed_requests(seed)
+def assert_any_schedule_gives(expected, worker, requests, rng):
+    arrivals = [rng.choice([0, rng.randrange(60)]) for _ in requests]
+    cancels = {slot: arrivals[slot] + rng.randrange(30) for slot in rng.sample(range(len(requests)), 3)}
+    for reply, solo in zip(run(worker, requests, arrivals, cancels), expected, strict=True):
+        if reply.reason == "cancel":
+            assert reply.tokens == solo.tokens[: len(reply.tokens)]
+        else:
+            assert reply == solo
+
+
+def assert_resumes(worker, begin, whole, cut):
+    params = msgspec.structs.replace(begin.params, resume=cut)
+    [rest] = run(worker, [msgspec.structs.replace(begin, ids=begin.ids + whole.tokens[:cut], params=params)])
+    assert (rest.tokens, rest.scores, rest.reason) == (whole.tokens[cut:], whole.scores[cut:], whole.reason)
+    assert rest.prompt_scores == whole.prompt_scores
+
+
+@pytest.mark.parametrize(("family", "seed"), CASES)
+def test_every_request_gets_the_reply_that_it_gets_alone_on_a_fresh_worker(tmp_path, family, seed):
+    """After a weight update, in any schedule, with a cold or warm cache, resumed, and scored as a prompt."""
+    rng, turn = random.Random(f"{family} {seed}"), sum(family.encode()) + seed
+    model, prompt = tiny_model(tmp_path, family), list(range(40, 140))
+    looping = request(prompt, 40, seed=2, logprobs=2, allowed=(9, 11), bias=((9, 3),))
+    requests = [request(prompt, 40, seed=11, logprobs=3, ids=(4,)), looping, *mixed_requests(turn)]
     expected = solo_replies(model, requests)
     assert all(reply.reason in {"length", "stop"} for reply in expected)
+
     worker = make_worker(
-        model,
-        cpu_backend(threads=1 + seed % 2),
+        tiny_model(tmp_path, family, seed=1),
+        cpu_backend(threads=1 + turn % 2),
         processors=PROCESSORS,
-        step_tokens=[1, 7, 64][seed % 3],
+        step_tokens=[3, 16, 64][turn % 3],
         kv_tokens=rng.choice([256, 512, 4096]),
         slots=rng.choice([1, 3, 64, 64]),
     )
+    assert run(worker, requests[:1]) != expected[:1]
+    worker.load(str(model), "updated")
     for _ in "cold", "warm":
-        arrivals = [rng.choice([0, rng.randrange(60)]) for _ in requests]
-        cancels = {slot: arrivals[slot] + rng.randrange(30) for slot in rng.sample(range(len(requests)), 3)}
-        for reply, solo in zip(run(worker, requests, arrivals, cancels), expected, strict=True):
-            if reply.reason == "cancel":
-                assert reply.tokens == solo.tokens[: len(reply.tokens)]
-            else:
-                assert reply == solo
+        assert_any_schedule_gives(expected, worker, requests, rng)
+
+    resumable = [pair for pair in zip(requests, expected, strict=True) if len(pair[1].tokens) > 1]
+    for begin, whole in rng.sample(resumable, 3):
+        assert_resumes(worker, begin, whole, rng.randint(1, len(whole.tokens)))
+        worker.flush()
+
+    generated = expected[0]
+    for _ in "cold", "warm":
+        scored = ask(
+            worker, prompt + generated.tokens, 0, prompt_logprobs=3, ids=(4,), prompt_start=len(prompt)
+        )
+        assert scored.prompt_scores == generated.scores and len(generated.scores) == 40
 
 
 def test_preemption_is_counted_and_changes_nothing(tiny):
@@ -61,16 +89,6 @@ def test_preemption_is_counted_and_changes_nothing(tiny):
     assert worker.status().preemptions > 0
 
 
-@pytest.mark.parametrize("family", CONFIGS)
-def test_generated_tokens_score_the_same_as_a_prompt_on_another_replica(models, family):
-    prompt = list(range(40, 140))
-    generated = ask(make_worker(models[family]), prompt, 64, seed=11, logprobs=3, ids=(4,))
-    other = make_worker(models[family], cpu_backend(threads=2), step_tokens=7)
-    scored = ask(other, prompt + generated.tokens, 0, prompt_logprobs=3, ids=(4,), prompt_start=len(prompt))
-    assert scored.prompt_scores == generated.scores
-    assert len(generated.scores) == 64
-
-
 def test_a_request_resumes_after_any_token(tiny):
     requests = [
         begin for begin in mixed_requests(4, count=36) if begin.max_new == 12 and not begin.params.beams
@@ -79,16 +97,8 @@ def test_a_request_resumes_after_any_token(tiny):
     assert len(requests) > 4
     for begin, whole in zip(requests, solo_replies(tiny, requests), strict=True):
         for cut in range(1, len(whole.tokens) + 1):
-            params = msgspec.structs.replace(begin.params, resume=cut)
-            rest = alone(
-                worker, msgspec.structs.replace(begin, ids=begin.ids + whole.tokens[:cut], params=params)
-            )
-            assert (rest.tokens, rest.scores, rest.reason) == (
-                whole.tokens[cut:],
-                whole.scores[cut:],
-                whole.reason,
-            )
-            assert rest.prompt_scores == whole.prompt_scores
+            worker.flush()
+            assert_resumes(worker, begin, whole, cut)
 
 
 @pytest.mark.parametrize("mode", ["raw", "scaled", "processed"])
@@ -107,7 +117,9 @@ def test_speculation_saves_steps_and_changes_nothing(tiny, mode, loop):
     assert drafting.status().steps < 0.7 * plain.status().steps
 
 
-def test_nan_left_in_a_recycled_page_reaches_no_other_request(tiny):
+@pytest.mark.parametrize("family", ["mistral", "qwen3_5_text"])
+def test_nan_left_in_recycled_memory_reaches_no_other_request(tmp_path, family):
+    tiny = tiny_model(tmp_path, family)
     begin = request(range(45), 20, seed=1, logprobs=1, prompt_logprobs=1)
     worker = make_worker(tiny)
     for units in worker._runner._cache.units.values():
@@ -123,11 +135,14 @@ def test_nan_left_in_a_recycled_page_reaches_no_other_request(tiny):
     ],
     ids=["no vector extensions", "the other tile shape"],
 )
-def test_the_instruction_set_changes_no_bit(models, preamble):
+def test_the_instruction_set_changes_no_bit(tmp_path, preamble):
+    models = [
+        tiny_model(tmp_path, family) for family in ("gpt2", "qwen3", "mistral", "gpt_oss", "qwen3_5_text")
+    ]
     program = f"{preamble}; import runpy; runpy.run_module('tests.worker.schedules', run_name='__main__')"
-    command = [sys.executable, "-c", program, *map(str, models.values())]
+    command = [sys.executable, "-c", program, *map(str, models)]
     child = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert child.stdout.splitlines()[-1].split() == [digest(model) for model in models.values()]
+    assert child.stdout.splitlines()[-1].split() == [digest(model) for model in models]
 
 
 def test_control_stock_torch_does_depend_on_the_batch(tiny):

@@ -81,8 +81,8 @@ def test_beams_share_their_prompt_pages(worker):
     most = 0
     while worker.busy:
         worker.step()
-        pool = worker._scheduler.pool
-        most = max(most, pool.total - len(pool._free))
+        pool = worker._memory.pool
+        most = max(most, pool.total - len(pool.free))
     assert most <= 256 // 32 + 8 * 4 < 8 * 256 // 32
     assert run(worker, [request(range(256), 1)])[0].end.cached == 256
 

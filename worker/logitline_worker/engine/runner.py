@@ -5,11 +5,11 @@ from itertools import islice
 
 from logitline_protocol.engine import LoadError
 from logitline_protocol.lines import Params
-from logitline_worker.backends.interface import FRESH, Backend, Carry, Model, PageCopy, Span
+from logitline_worker.backends.interface import FRESH, Backend, Carry, Model, Span
 from logitline_worker.backends.passes import Passes
 from logitline_worker.checkpoint.checkpoint import Checkpoint
 from logitline_worker.checkpoint.tensors import Tensors
-from logitline_worker.engine.capacity import choose_capacity
+from logitline_worker.engine.capacity import capacity_for_bytes, capacity_for_tokens, stretch
 from logitline_worker.graph.state import PAGE_SIZE
 from logitline_worker.models.decoder import Decoder
 from logitline_worker.models.fingerprint import fingerprint
@@ -17,14 +17,19 @@ from logitline_worker.models.registry import build, read_family
 from logitline_worker.progress import tracking
 from logitline_worker.sampling.pick import Draw, Outcome, Pick, Report
 from logitline_worker.sampling.selection import select, select_batches
-from logitline_worker.scheduling.scheduler import Work
+from logitline_worker.scheduling.plan import Budget, Plan, Work
 
 
 class Runner:
     def __init__(
-        self, checkpoint: Checkpoint, backend: Backend, rows: int, context: int | None, kv_tokens: int | None
+        self,
+        checkpoint: Checkpoint,
+        backend: Backend,
+        budget: Budget,
+        context: int | None,
+        kv_tokens: int | None,
     ) -> None:
-        self._backend, self._rows, self._asked_context = backend, rows, context
+        self._backend, self._rows, self._asked_context = backend, budget.rows, context
         self.decoder = decoder = read_family(checkpoint.config, context)
         if context and context > decoder.context:
             raise LoadError(f"--context {context} is more than the model's {decoder.context}")
@@ -35,7 +40,12 @@ class Runner:
             graph = build(decoder, weights)
             passes = backend.prepare(graph)
             self.layout = layout = passes.layout
-            self.capacity = choose_capacity(backend, graph, layout, context, kv_tokens)
+            room, sizes, window = backend.cache_bytes(graph), backend.bytes_of(layout), layout.window
+            if kv_tokens:
+                capacity = capacity_for_tokens(kv_tokens, sizes, window, budget)
+            else:
+                capacity = capacity_for_bytes(room, sizes, window, budget, context or decoder.context)
+            self.capacity = stretch(capacity, context or 1, window, budget)
             # A sequence must fit the cache by itself, or preempting the others would not help it.
             self.context = min(context or decoder.context, self.capacity.pages * PAGE_SIZE)
             self._cache = backend.cache(layout, self.capacity)
@@ -55,20 +65,25 @@ class Runner:
         self._model, self.fingerprint = loaded
         self._warm_up()
 
-    def run(self, copies: list[PageCopy], works: list[Work], picks: list[Pick]) -> list[Outcome]:
-        """`picks` are in the order of the works: the scored positions of each, then its sampled ones."""
+    def run(self, plan: Plan, works: list[Work], picks: list[Pick]) -> list[Outcome]:
+        """`works` are those of the plan that go ahead.
+
+        `picks` are in their order: the scored positions of each, then its sampled ones.
+        """
         extended, read = [], []
+        only_pages = not (self.layout.windowed or self.layout.recurrences)
         for work in works:
             ids, start, scored = work.sequence.ids, work.sequence.computed, work.scored
             pages = [page.number for page in work.sequence.pages]
             if tokens := ids[start : work.end] + work.draft:
-                extended.append(Span(start, tokens, pages))
+                span = Span(start, tokens, pages)
+                extended.append(span if only_pages else _with_the_rest(span, work))
             if scored:
                 read.append(Span(scored.start, ids[scored.start : scored.stop], pages))
             if work.samples:
                 read.append(Span(len(ids) - 1, [ids[-1], *work.draft], pages))
-        if copies:
-            self._cache.copy(copies)
+        if plan.copies:
+            self._cache.copy(plan.copies, plan.window_copies)
         if extended:
             self._model.extend(extended)
         unanswered = iter(picks)
@@ -78,8 +93,12 @@ class Runner:
         )
         return select_batches(self._backend, batches)
 
-    def give_back(self, pages: range) -> None:
-        self._cache.give_back("pages", pages)
+    def give_back(self, part: str, numbers: list[int]) -> None:
+        free = set(numbers)
+        starts = sorted(number for number in free if number - 1 not in free)
+        stops = sorted(number + 1 for number in free if number + 1 not in free)
+        for run in map(range, starts, stops):
+            self._cache.give_back(part, run)
 
     def _load(self, passes: Passes, weights: Tensors, decoder: Decoder) -> tuple[Model, str]:
         with tracking("loading weights") as progress:
@@ -91,6 +110,15 @@ class Runner:
         spans = [Span(0, [0], [0], [0], Carry(FRESH, 0, 1))]
         self._model.extend(spans)
         select(self._backend, self._model.read(spans), [Pick(Draw(Params(), 0), Report("raw", 1, (0,)))])
+
+
+def _with_the_rest(span: Span, work: Work) -> Span:
+    """With its window pages and its carry."""
+    sequence = work.sequence
+    window_pages = [0] * sequence.first_window + [unit.number for unit in sequence.windows]
+    source, target = sequence.state.number if sequence.state else FRESH, sequence.target
+    carry = Carry(source, target.number, work.end - span.start) if target else Carry()
+    return span._replace(window_pages=window_pages, carry=carry)
 
 
 def _in_batches(spans: list[Span], limit: int) -> Iterator[tuple[list[Span], int]]:

@@ -19,8 +19,9 @@ from logitline_worker.sampling.pick import Pick, SlotError
 from logitline_worker.sampling.processors import BoundProcessor, ProcessorClass
 from logitline_worker.sampling.sampler import Sampler
 from logitline_worker.sampling.vocabulary import Vocabulary
-from logitline_worker.scheduling.pages import PagePool
-from logitline_worker.scheduling.scheduler import Budget, Scheduler, Work
+from logitline_worker.scheduling.memory import Memory
+from logitline_worker.scheduling.plan import Budget, Work
+from logitline_worker.scheduling.scheduler import Scheduler
 
 _FEATURES: frozenset[Feature] = frozenset({"exact", "prompt", "ids", "beams", "flush", "load", "share"})
 # A step waits for masks as long as the last one computed, within these bounds, and then goes on without.
@@ -47,8 +48,9 @@ class Worker:
         budget = Budget(
             settings.slots, settings.step_tokens or backend.step_tokens, cheap_rows, backend.attended
         )
-        self._runner = Runner(checkpoint, backend, budget.rows, settings.context, settings.kv_tokens)
-        self._scheduler = Scheduler(PagePool(self._runner.capacity.pages), budget)
+        self._runner = Runner(checkpoint, backend, budget, settings.context, settings.kv_tokens)
+        self._memory = Memory(self._runner.capacity, self._runner.layout.window, budget.reach)
+        self._scheduler = Scheduler(self._memory, budget)
         self._read_vocabulary()
         self._grammars: dict[int, Grammar] = {}
         self._patience = _LEAST_PATIENCE
@@ -89,7 +91,7 @@ class Worker:
         all_picks = [pick for _, picks in asked if not isinstance(picks, SlotError) for pick in picks]
         computes = bool(all_picks) or any(work.end > work.sequence.computed for work in works)
         started = time.monotonic()
-        outcomes = iter(self._runner.run(plan.copies, works, all_picks))
+        outcomes = iter(self._runner.run(plan, works, all_picks))
         if computes:
             self._patience = min(max(time.monotonic() - started, _LEAST_PATIENCE), _MOST_PATIENCE)
         for work, picks in asked:
@@ -110,21 +112,20 @@ class Worker:
         return lines
 
     def status(self) -> Status:
-        scheduler = self._scheduler
+        scheduler, pool = self._scheduler, self._memory.pool
         return Status(
             steps=self._steps,
             running=len(scheduler.running),
             waiting=len(scheduler.waiting) + len(self._awaiting_grammar),
-            pages_used=scheduler.pool.total - scheduler.pool.available,
-            pages_total=scheduler.pool.total,
+            pages_used=pool.total - pool.available,
+            pages_total=pool.total,
             preemptions=scheduler.preemptions,
         )
 
     def flush(self) -> None:
-        pool = self._scheduler.pool
-        pool.flush()
-        for pages in pool.free_runs():
-            self._runner.give_back(pages)
+        for name, part in self._memory.parts.items():
+            part.flush()
+            self._runner.give_back(name, part.free)
 
     def load(self, model: str, weight_version: str) -> None:
         checkpoint = self._checkpoint.successor(model)

@@ -1,7 +1,8 @@
 """A slot that runs a beam search.
 
 Each live beam is a sequence for one step. The prefix cache hands it its parent's pages, so beams share
-all but their last page, and are queued, batched and evicted like any other work.
+all but their last page, and its snapshot if the model has recurrences. They are queued, batched and evicted
+like any other work.
 """
 
 from logitline_protocol.lines import Beam, Begin, Logprob, SlotLine, Token
@@ -9,7 +10,8 @@ from logitline_worker.backends.picks import MAX_TOP
 from logitline_worker.jobs.beam_search import BeamSearch
 from logitline_worker.jobs.job import Job
 from logitline_worker.sampling.pick import Outcome, Pick, Picked, Report, SlotError
-from logitline_worker.scheduling.scheduler import Scheduler, Work
+from logitline_worker.scheduling.plan import Work
+from logitline_worker.scheduling.scheduler import Scheduler
 from logitline_worker.scheduling.sequence import Sequence
 
 
@@ -20,10 +22,12 @@ class Beams(Job):
         top = min(max(search.candidates, request.params.logprobs or 0), MAX_TOP)
         self._pick = Pick(0, Report("raw", top, request.params.ids))
         self._rows: dict[Sequence, Picked | None] = {self._first: None}  # in the order of the live beams
+        self._parents: list[Sequence] = []
 
     def release(self) -> None:
         for sequence in self._rows:
             self._scheduler.remove(sequence)
+        self._forget([*self._parents, *self._rows])
 
     def _next_picks(self, work: Work) -> list[Pick]:
         return [self._pick]
@@ -40,13 +44,20 @@ class Beams(Job):
         if len(rows) < len(self._rows):
             return []
         self._search.advance(rows)
-        request = self.request
+        self._forget(self._parents)
+        self._parents, request = list(self._rows), self.request
         self._rows = {
             Sequence(request.slot, [*request.ids, *beam.tokens], request.params.salt): None
             for beam in self._search.live
         }
         self._scheduler.add_beams(list(self._rows))
         return [] if self._rows else self._results()
+
+    def _forget(self, beams: list[Sequence]) -> None:
+        """A snapshot for each beam and token would push out all others. The prompt's stays."""
+        for sequence in beams:
+            if sequence is not self._first:
+                self._scheduler.memory.forget(sequence)
 
     def _results(self) -> list[SlotLine]:
         if not self._search.finished:

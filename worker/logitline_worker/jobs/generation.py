@@ -5,7 +5,8 @@ from logitline_worker.jobs.job import Job, ending
 from logitline_worker.sampling.pick import Outcome, Pick, SlotError
 from logitline_worker.sampling.sampler import Sampler
 from logitline_worker.scheduling.drafts import Drafter
-from logitline_worker.scheduling.scheduler import Scheduler, Work
+from logitline_worker.scheduling.plan import Work
+from logitline_worker.scheduling.scheduler import Scheduler
 
 
 class Generation(Job):

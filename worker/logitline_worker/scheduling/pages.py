@@ -38,6 +38,7 @@ class Claim(NamedTuple):
     pages: list[Page]
     cached: int  # positions that need no computing, once `copy` is done
     copy: PageCopy | None
+    matched: list[Page]  # where those positions were found
 
 
 def _common_length(first: tuple[int, ...], second: tuple[int, ...]) -> int:
@@ -49,19 +50,19 @@ class PagePool:
     def __init__(self, total: int) -> None:
         self.total = total
         # A stack, so that memory which was never needed is never touched.
-        self._free = list(reversed(range(total)))
+        self.free = list(reversed(range(total)))
         # Oldest first. A page comes before its parent, so eviction takes only leaves.
         self._idle: OrderedDict[Page, None] = OrderedDict()
         self._children: dict[Page | str, list[Page]] = {}
 
     @property
     def available(self) -> int:
-        return len(self._free) + len(self._idle)
+        return len(self.free) + len(self._idle)
 
     def allocate(self) -> Page:
-        if not self._free:
+        if not self.free:
             self._evict()
-        return Page(self._free.pop())
+        return Page(self.free.pop())
 
     def claim(self, ids: list[int], salt: str, spare: int) -> Claim | None:
         """Pages for all of `ids`, cached where possible; None unless `spare` pages would be left."""
@@ -70,6 +71,7 @@ class PagePool:
         if needed + spare > self.available:
             return None
         cached = len(pages) * PAGE_SIZE + shared
+        matched = [*pages, partial] if partial else pages.copy()
         if partial and not partial.users and shared == len(partial.tokens):
             # Nobody else will extend it, so it can be continued in place.
             pages.append(partial)
@@ -83,7 +85,7 @@ class PagePool:
             copy = PageCopy(partial.number, target.number, shared)
             pages.append(target)
         pages += [self.allocate() for _ in range(pages_for(len(ids)) - len(pages))]
-        return Claim(pages, cached, copy)
+        return Claim(pages, cached, copy, matched)
 
     def publish(self, page: Page, parent: Page | str, tokens: tuple[int, ...]) -> Page:
         """Offer a page's computed positions to others. Returns the page to use in its place."""
@@ -109,21 +111,14 @@ class PagePool:
             if page.users:
                 continue
             if page.parent is None:
-                self._free.append(page.number)
+                self.free.append(page.number)
             else:
                 self._idle[page] = None
 
     def flush(self) -> None:
         while self._idle:
             self._evict()
-        self._free.sort(reverse=True)
-
-    def free_runs(self) -> list[range]:
-        """The free pages, as runs of consecutive numbers."""
-        free = set(self._free)
-        starts = sorted(number for number in free if number - 1 not in free)
-        stops = sorted(number + 1 for number in free if number + 1 not in free)
-        return list(map(range, starts, stops))
+        self.free.sort(reverse=True)
 
     def _match(self, ids: list[int], salt: str) -> tuple[list[Page], Page | None, int]:
         """The full pages that start `ids`, then the page that shares most of the next and how much."""
@@ -162,4 +157,4 @@ class PagePool:
     def _evict(self) -> None:
         page, _ = self._idle.popitem(last=False)
         self._unlink(page)
-        self._free.append(page.number)
+        self.free.append(page.number)

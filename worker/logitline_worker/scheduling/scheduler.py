@@ -1,12 +1,13 @@
 """Continuous batching. There are no prefill and decode phases, only positions still to compute."""
 
 from collections import deque
-from dataclasses import dataclass, field
+from itertools import islice
 
-from logitline_worker.backends.interface import PageCopy
-from logitline_worker.graph.state import PAGE_SIZE, pages_for
-from logitline_worker.scheduling.pages import PagePool
+from logitline_worker.graph.state import PAGE_SIZE
+from logitline_worker.scheduling.memory import Memory
+from logitline_worker.scheduling.plan import Budget, Plan, Work
 from logitline_worker.scheduling.sequence import Sequence
+from logitline_worker.scheduling.states import WORTH_A_FORK
 
 # A sequence waits a step for another's prefix if that saves it at least this many positions.
 _WORTH_WAITING = 4
@@ -18,39 +19,9 @@ _DEPTHS = 16
 _LET_IN = 8
 
 
-@dataclass(frozen=True)
-class Budget:
-    slots: int  # sequences that run at once
-    step_tokens: int  # prompt positions a step
-    cheap_rows: int  # drafts fill a step up to this many rows
-    attended: int = 2**31  # cached positions that a step's generating sequences read, all together
-
-    @property
-    def rows(self) -> int:
-        """The most that one step computes."""
-        return self.slots + self.step_tokens + self.cheap_rows
-
-
-@dataclass(slots=True)
-class Work:
-    """One sequence's part of a step."""
-
-    sequence: Sequence
-    end: int  # positions up to here are computed, and then the draft's
-    scored: range  # positions whose logits are read for prompt logprobs
-    samples: bool  # whether the logits of the last position, and of the draft's, are read
-    draft: list[int] = field(default_factory=list)
-
-
-@dataclass(slots=True)
-class Plan:
-    copies: list[PageCopy] = field(default_factory=list)  # to be done first
-    work: list[Work] = field(default_factory=list)
-
-
 class Scheduler:
-    def __init__(self, pool: PagePool, budget: Budget) -> None:
-        self.pool, self._budget = pool, budget
+    def __init__(self, memory: Memory, budget: Budget) -> None:
+        self.memory, self._budget, self._states = memory, budget, memory.states
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self.preemptions = 0
@@ -70,9 +41,8 @@ class Scheduler:
         """In any state, also when it is already gone. What it computed stays in the cache."""
         if sequence.pages:
             self.running.remove(sequence)
-            self._publish(sequence, partial=True)
-            self.pool.release(sequence.pages)
-            sequence.pages, sequence.computed, sequence.published, sequence.passed_over = [], 0, 0, 0
+            self.memory.release(sequence)
+            sequence.passed_over = 0
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
@@ -89,27 +59,26 @@ class Scheduler:
             self._admit(plan, tokens)
         self._take_turns(plan)
         self._add_drafts(plan)
+        if self._states:
+            for work in plan.work:
+                if work.end > work.sequence.computed:
+                    self._states.aim(work.sequence)
         return plan
 
     def complete(self, work: Work, accepted: int = 0) -> None:
         """Note that a step has run, with `accepted` drafted tokens now among the ids."""
-        sequence = work.sequence
-        in_prompt = work.end - sequence.computed > 1
-        sequence.computed = work.end + accepted
-        sequence.unscored = sequence.unscored[len(work.scored) :]
-        self._publish(sequence, partial=in_prompt)
+        if work.scored:
+            work.sequence.unscored = work.sequence.unscored[len(work.scored) :]
+        self.memory.advance(work, accepted)
 
     def _make_room(self) -> bool:
         """Give every running sequence the pages for its ids, at the expense of the youngest."""
         before = self.preemptions
         for sequence in self.running.copy():
-            while sequence.pages and len(sequence.pages) < pages_for(sequence.wanted):
-                if self.pool.available:
-                    sequence.pages.append(self.pool.allocate())
-                else:
-                    self.remove(youngest := self.running[-1])
-                    self.add(youngest, first=True)
-                    self.preemptions += 1
+            while sequence.pages and not self.memory.grow(sequence):
+                self.remove(youngest := self.running[-1])
+                self.add(youngest, first=True)
+                self.preemptions += 1
         return self.preemptions > before
 
     def _plan(self, plan: Plan, sequence: Sequence, tokens: int) -> int:
@@ -122,6 +91,8 @@ class Scheduler:
         weight = 1 + self._is_shared * (sequence.settled * _DEPTHS // self._budget.attended)
         tokens = max(tokens // weight, 1)
         end = max(min(sequence.wanted, sequence.settled + tokens), sequence.computed)
+        if self._states:
+            end = self._states.stop_at_fork(sequence, end, islice(self.waiting, self._budget.slots))
         unscored = sequence.unscored
         scored = unscored[: max(min(end - unscored.start, tokens), 0)]
         samples = sequence.continues and end == sequence.wanted and len(scored) == len(unscored)
@@ -129,29 +100,39 @@ class Scheduler:
         return weight * max(end - sequence.computed, len(scored))
 
     def _admit(self, plan: Plan, tokens: int) -> None:
-        leaders = [
-            sequence for sequence in self.running if sequence.wanted - sequence.settled >= _WORTH_WAITING
-        ]
+        least = 1 if self._states else _WORTH_WAITING
+        leaders = [sequence for sequence in self.running if sequence.wanted - sequence.settled >= least]
         deferred = []
         while self.waiting and tokens > 0 and len(self.running) < self._budget.slots:
             sequence = self.waiting[0]
-            if any(_follows(sequence, leader) for leader in leaders):
+            if any(self._follows(sequence, leader) for leader in leaders):
                 deferred.append(self.waiting.popleft())
                 continue
-            # A spare page for each running sequence, or the newcomer would soon be preempted.
-            claim = self.pool.claim(sequence.ids, sequence.salt, spare=len(self.running))
-            if claim is None:
+            if not self.memory.admit(sequence, plan, others=len(self.running)):
                 break
             self.running.append(self.waiting.popleft())
-            sequence.pages, sequence.computed = claim.pages, claim.cached
             if sequence.cached is None:
-                sequence.cached = claim.cached
-            if claim.copy:
-                plan.copies.append(claim.copy)
+                sequence.cached = sequence.computed
             sequence.recall()
             tokens -= self._plan(plan, sequence, tokens)
             leaders.append(sequence)
         self.waiting.extendleft(reversed(deferred))
+
+    def _follows(self, sequence: Sequence, leader: Sequence) -> bool:
+        """Whether `leader` is about to do work that `sequence` needs too."""
+        same_question = sequence.question is not None and sequence.question == leader.question
+        start = (
+            leader.settled if same_question and sequence.unscored.start <= leader.settled else leader.computed
+        )
+        end, last = start + _WORTH_WAITING, leader.wanted
+        if self._states and start == leader.computed:  # only a snapshot would save it anything
+            end, last = max(start + 1, leader.saved + WORTH_A_FORK), leader.prompt_end
+        return (
+            end <= last
+            and sequence.salt == leader.salt
+            and sequence.ids[start:end] == leader.ids[start:end]
+            and sequence.ids[:start] == leader.ids[:start]
+        )
 
     def _take_turns(self, plan: Plan) -> None:
         """Many long sequences would make each step slow for the short ones too, so they take turns."""
@@ -162,6 +143,10 @@ class Scheduler:
             room -= sequence.wanted
         if room < 0:
             plan.work = [work for work in plan.work if not work.sequence.passed_over]
+            for sequence in generating:
+                if sequence.passed_over and sequence.lag:
+                    # Only this step had rows to spare for its lag, which now counts as a prompt's positions.
+                    sequence.passed_over = sequence.lag = 0
 
     def _add_drafts(self, plan: Plan) -> None:
         room = self._budget.cheap_rows - sum(work.end - work.sequence.computed for work in plan.work)
@@ -171,36 +156,17 @@ class Scheduler:
                 return
             if not (work.samples and sequence.drafter):
                 continue
+            if self._states and work.end == sequence.computed:  # a step leaves a state after a sure row
+                continue
             work.draft = sequence.drafter.draft(sequence.ids, min(room, PAGE_SIZE))
-            if len(sequence.pages) < pages_for(work.end + len(work.draft)):
-                if self.pool.available:
-                    sequence.pages.append(self.pool.allocate())
-                else:
-                    work.draft = []
+            if work.draft and not self.memory.grow(sequence, len(work.draft)):
+                work.draft = []
             room -= len(work.draft)
-
-    def _publish(self, sequence: Sequence, partial: bool) -> None:
-        """A page that is not full is offered only where others may be waiting, not after every token."""
-        full = sequence.computed // PAGE_SIZE
-        for index in range(sequence.published, pages_for(sequence.computed) if partial else full):
-            tokens = tuple(sequence.ids[index * PAGE_SIZE : min((index + 1) * PAGE_SIZE, sequence.computed)])
-            parent = sequence.pages[index - 1] if index else sequence.salt
-            sequence.pages[index] = self.pool.publish(sequence.pages[index], parent, tokens)
-        sequence.published = full
 
 
 def _is_generating(sequence: Sequence) -> bool:
-    return sequence.continues and not sequence.unscored and sequence.wanted - sequence.computed <= 1
-
-
-def _follows(sequence: Sequence, leader: Sequence) -> bool:
-    """Whether `leader` is about to do work that `sequence` needs too."""
-    same_question = sequence.question is not None and sequence.question == leader.question
-    start = leader.settled if same_question and sequence.unscored.start <= leader.settled else leader.computed
-    end = start + _WORTH_WAITING
     return (
-        end <= leader.wanted
-        and sequence.salt == leader.salt
-        and sequence.ids[start:end] == leader.ids[start:end]
-        and sequence.ids[:start] == leader.ids[:start]
+        sequence.continues
+        and not sequence.unscored
+        and sequence.wanted - sequence.computed <= 1 + sequence.lag
     )

@@ -6,6 +6,7 @@ from logitline_protocol.lines import Scores
 from logitline_worker.graph.state import PAGE_SIZE
 from logitline_worker.scheduling.drafts import Drafter
 from logitline_worker.scheduling.pages import KeptScores, Page
+from logitline_worker.scheduling.shelf import Unit
 
 
 @dataclass(eq=False, slots=True)
@@ -14,16 +15,29 @@ class Sequence:
     ids: list[int]
     salt: str = ""
     continues: bool = True  # whether the logits after the last id are wanted
+    grows: bool = True  # whether the model will then go on from there
     unscored: range = range(0)  # positions whose logits are still wanted for prompt logprobs
     question: object = None  # what is asked of those logits, if the answers are worth keeping
     drafter: Drafter | None = None
 
     pages: list[Page] = field(default_factory=list)
-    computed: int = 0  # positions that are in the pages
+    stored: int = 0  # positions that are in the pages
+    computed: int = 0  # where the model goes on, which is earlier while it replays
     published: int = 0  # full pages that others can find
     passed_over: int = 0  # steps that it has waited for its turn
-    cached: int | None = None  # positions that its first admission found in the cache
+    cached: int | None = None  # positions that its first admission did not have to compute
     recalled: list[Scores] = field(default_factory=list)  # kept answers for the positions before `unscored`
+
+    windows: list[Unit] = field(default_factory=list)  # window pages, for the pages from `first_window` on
+    first_window: int = 0
+
+    state: Unit | None = None  # the recurrences at `computed`
+    target: Unit | None = None  # where the step under way leaves them
+    snapshot: Unit | None = None  # the last that it added to the cache
+    saved: int = 0  # the position of its last snapshot
+    fork: int = 0  # that of the next, if other sequences part from it there
+    prompt_end: int = 0  # that of another: `wanted`, as it was at admission
+    lag: int = 0  # drafted positions that the last step accepted, and `state` lacks
 
     @property
     def wanted(self) -> int:
@@ -42,7 +56,7 @@ class Sequence:
 
     def recall(self) -> None:
         """Move past the positions that an earlier sequence has scored in the same way."""
-        while self.unscored and (position := self.unscored.start) < self.computed:
+        while self.unscored and (position := self.unscored.start) < self.stored:
             kept = self.pages[position // PAGE_SIZE].kept.get(position % PAGE_SIZE)
             if kept is None or (kept.question, kept.next_token) != (self.question, self.ids[position + 1]):
                 return

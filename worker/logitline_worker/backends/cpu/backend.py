@@ -46,7 +46,7 @@ class CpuBackend:
         return self.kernels.counter.count
 
     def prepare(self, graph: Graph) -> Passes:
-        passes = split(graph, frees_windows=False)
+        passes = split(graph, frees_windows=True)
         refuse_missing(passes, RECORDERS, "the CPU back end")
         refuse_ragged(graph, LANES)
         return passes
