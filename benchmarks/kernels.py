@@ -8,12 +8,12 @@ import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import typer
-from logitline_worker.model.weights import load_weights
 from numba import njit
 
 from logitline_protocol.lines import Params
@@ -21,14 +21,20 @@ from logitline_worker.backends.cpu import simd
 from logitline_worker.backends.cpu.backend import CpuBackend
 from logitline_worker.backends.cpu.host import WIDE_REGISTERS
 from logitline_worker.backends.cpu.memory import address, allocate
-from logitline_worker.backends.interface import Attention, Span
+from logitline_worker.backends.cpu.model import RECORDERS, kernels_for
+from logitline_worker.backends.cpu.ops.attention import tile_rows
+from logitline_worker.backends.cpu.program import Holdings, Program
+from logitline_worker.backends.fusion import AttendHeads, HeadChanges, Matmul
+from logitline_worker.backends.interface import Capacity, Span
 from logitline_worker.checkpoint.checkpoint import Checkpoint
+from logitline_worker.graph.state import pages_for
+from logitline_worker.models.registry import build, read_family
 from logitline_worker.progress import report
 from logitline_worker.sampling.pick import Draw, Pick, Report
 from logitline_worker.sampling.selection import select
-from logitline_worker.scheduling.pages import pages_for
 
 ROUNDS = 7
+ROWS, PAGES, CONTEXT = 264, 256, 8000
 
 
 class Case(NamedTuple):
@@ -81,37 +87,54 @@ def probes(pool, threads):
     yield Case("fma", on_all(lambda _: chain_fmas(0.5, count)), 0, operations)
 
 
-def matmuls(backend, cache, weights):
-    matrices = [getattr(layer, name) for layer in weights.layers for name in ("qkv", "output", "up", "down")]
-    matrices.append(weights.head)
-    sizes = [(matrix.weights.fields[1], matrix.weights.panels * 32) for matrix in matrices]
-    stored = sum(array.nbytes for matrix in matrices for array in matrix.weights.arrays)
-    count = sum(inputs * outputs for inputs, outputs in sizes)
+def packed_bytes(panels):
+    return sum(field.nbytes for field in panels.fields.values() if isinstance(field, np.ndarray))
+
+
+def program_of(holdings, nodes):
+    """These nodes alone. Inputs of one width share a buffer of random numbers, and outputs another."""
+    graph, homes, first = nodes[0].out.graph, {}, {}
+    for op, out in nodes:
+        for value in *op.inputs, out:
+            kind = graph.nodes[value.base].out.width, value is out
+            homes.setdefault(value.base, first.setdefault(kind, value.base))
+    program = Program(holdings, ROWS, homes, tile_rows(op for op, _ in nodes))
+    for op, out in nodes:
+        RECORDERS[type(op)](program, op, out)
+        program[op.inputs[0]].normal_()
+    return program
+
+
+def matmuls(holdings, nodes):
+    """Without their sums onto the residual stream, which would grow from round to round."""
+    nodes = [node._replace(op=replace(node.op, onto=None)) for node in nodes if isinstance(node.op, Matmul)]
+    program = program_of(holdings, nodes)
+    stored = sum(packed_bytes(holdings.panels(op.weight, gated=op.gated)) for op, _ in nodes)
+    count = sum(op.weight.size for op, _ in nodes)
     print(f"{8 * stored / count:.2f} bits a weight")
-    program = backend.program(cache, 264)
-    buffers = {size: [backend.buffer(264, width).fill_(0.5) for width in size] for size in set(sizes)}
-    for matrix, size in zip(matrices, sizes, strict=True):
-        program.matmul(buffers[size][0], matrix, buffers[size][1])
-    for rows in 1, 4, 16, 64, 264:
-        action = partial(program.run, [Span(0, [0] * rows, [0] * 9)])
+    for rows in 1, 4, 16, 64, ROWS:
+        action = partial(program.run, [Span(0, [0] * rows, [0] * pages_for(ROWS))])
         yield Case(f"all matmuls, {rows} rows", action, stored, 2 * count * rows)
 
 
-def attention(backend, cache):
-    shape = cache.shape
-    queries = shape.heads * shape.head_size
-    qkv, out = backend.buffer(264, queries).normal_(), backend.buffer(264, queries)
-    program = backend.program(cache, 264)
-    for layer in range(shape.layers):
-        program.attend(qkv, Attention(layer, 0, None, None, None), out)
-    cache.kv[:] = np.random.default_rng(0).standard_normal(cache.kv.shape[1:], np.float32)
-    for sequences, rows, length in (8, 1, 1024), (1, 264, 1024), (1, 264, 8000):
-        pages = pages_for(length)
-        spans = [Span(length - rows, [0] * rows, range(n * pages, (n + 1) * pages)) for n in range(sequences)]
-        read = sequences * length * shape.layers * 8 * shape.kv_heads * shape.head_size
-        work = sequences * sum(range(length - rows + 1, length + 1)) * shape.layers * 4 * queries
+def attention(holdings, nodes):
+    """Every layer that attends, as if it had no window, and without changes to its queries."""
+    nodes = [
+        node._replace(op=replace(node.op, window=0, changes=HeadChanges()))
+        for node in nodes
+        if isinstance(node.op, AttendHeads)
+    ]
+    program = program_of(holdings, nodes)
+    for units in holdings.cache.units.values():
+        units[:] = np.random.default_rng(0).standard_normal(units.shape[1:], np.float32)
+    keys = sum(op.state.heads * op.state.head_size for op, _ in nodes)
+    queries = sum(op.queries.width for op, _ in nodes)
+    for sequences, rows, length in (8, 1, 1024), (1, ROWS, 1024), (1, ROWS, CONTEXT):
+        tables = [range(n * pages_for(length), (n + 1) * pages_for(length)) for n in range(sequences)]
+        action = partial(program.run, [Span(length - rows, [0] * rows, table, table) for table in tables])
+        work = sequences * sum(range(length - rows + 1, length + 1)) * 4 * queries
         yield Case(
-            f"attention, {sequences} x {rows} rows at {length}", partial(program.run, spans), read, work
+            f"attention, {sequences} x {rows} rows at {length}", action, sequences * length * 8 * keys, work
         )
 
 
@@ -145,14 +168,17 @@ def best_seconds(cases):
 
 def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", threads: int = os.cpu_count()):
     backend, checkpoint = CpuBackend(threads, report), Checkpoint(model, report)
-    architecture = checkpoint.architecture
-    weights = load_weights(checkpoint, backend, range(len(architecture.windows)))
-    cache = backend.cache(architecture.cache_shape, 256)
-    kernels = [
-        *matmuls(backend, cache, weights),
-        *attention(backend, cache),
-        *selection(backend, architecture.vocabulary),
-    ]
+    decoder = read_family(checkpoint.config)
+    with checkpoint.tensors(decoder.tensor_name) as weights:
+        passes = backend.prepare(build(decoder, weights))
+        backend.kernels.load(kernels_for(passes))
+        cache = backend.cache(passes.layout, Capacity(PAGES, PAGES))
+        holdings, nodes = Holdings(backend.kernels, backend.team, cache, CONTEXT), passes.extend + passes.read
+        kernels = [
+            *matmuls(holdings, nodes),
+            *attention(holdings, nodes),
+            *selection(backend, decoder.vocab_size),
+        ]
     with ThreadPoolExecutor(threads) as pool:
         cases = [*kernels, *probes(pool, threads)]
         timed = list(zip(cases, best_seconds(cases), strict=True))

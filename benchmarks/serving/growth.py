@@ -6,14 +6,17 @@ python -m benchmarks.serving.growth [--model NAME] [--large]
 from typing import Annotated, NamedTuple
 
 import typer
-from logitline_worker.model.weights import load_weights
 
+from benchmarks.kernels import packed_bytes
 from benchmarks.serving.load import seconds_for, worker_megabytes
 from logitline.config import DEFAULT_MODEL
 from logitline_worker.backends.cpu.backend import CpuBackend
-from logitline_worker.backends.cpu.cache import page_bytes
+from logitline_worker.backends.cpu.program import Holdings
+from logitline_worker.backends.cpu.weights import stored_bytes
 from logitline_worker.checkpoint.checkpoint import Checkpoint
-from logitline_worker.scheduling.pages import pages_for
+from logitline_worker.graph.ops import Attend, Experts, Linear
+from logitline_worker.graph.state import pages_for
+from logitline_worker.models.registry import build, read_family
 from tests.support.server import serve
 
 
@@ -33,29 +36,37 @@ LOADS = [Load(1, 1000, 1), Load(16, 32, 32), Load(1, 2000, 1, True), Load(1, 800
 LARGE_MODEL_LOADS = [Load(1, 8, 64), Load(1, 512, 1), Load(1, 512, 1, True), Load(16, 8, 32)]
 
 
-def operations(sizes, load):
-    """Counting every layer in full for every position."""
-    queries = sizes.heads * sizes.head_size
-    width = 2 * queries + 2 * sizes.kv_heads * sizes.head_size + 3 * sizes.intermediate_size
-    layer = 2 * load.positions * sizes.hidden_size * width + 2 * load.positions**2 * queries
-    head = 2 * (load.positions if load.echo else load.output) * sizes.hidden_size * sizes.vocabulary
-    return load.clients * (len(sizes.windows) * layer + head)
+def operations(graph, load):
+    """Of the products and attention, counting every layer in full for every position."""
+    ops = [node.op for node in graph.nodes]
+    *matrices, head = (op.weight.size for op in ops if isinstance(op, Linear))
+    for op in ops:
+        if isinstance(op, Experts):
+            matrices.append((op.up.size + op.down.size) // op.up.shape[0] * op.route.width // 2)
+    queries = sum(op.width for op in ops if isinstance(op, Attend))
+    layers = 2 * load.positions * sum(matrices) + 2 * load.positions**2 * queries
+    return load.clients * (layers + 2 * (load.positions if load.echo else load.output) * head)
 
 
-def weight_bytes(checkpoint):
-    """Of one copy, as a worker stores it."""
-    weights = load_weights(checkpoint, CpuBackend(1, print), range(len(checkpoint.architecture.windows)))
-    matrices = [getattr(layer, name) for layer in weights.layers for name in ("qkv", "output", "up", "down")]
-    matrices += filter(None, [weights.embedding, weights.positions, weights.head])
-    return sum({id(array): array.nbytes for matrix in matrices for array in matrix.weights.arrays}.values())
+def weight_bytes(backend, graph):
+    """Of one copy, as a worker stores it. Matrices are packed to see; the rest is estimated."""
+    holdings = Holdings(backend.kernels, backend.team, cache=None, context=0)
+    return sum(
+        packed_bytes(holdings.panels(weight)) if len(weight.shape) == 2 else stored_bytes(weight)
+        for weight in graph.weights
+    )
 
 
 def main(
     model: str = DEFAULT_MODEL,
     large: Annotated[bool, typer.Option(help="Lighter loads, for a model of billions of weights.")] = False,
 ):
-    checkpoint = Checkpoint(model, print)
-    sizes, weights = checkpoint.architecture, weight_bytes(checkpoint) / 1e6
+    checkpoint, backend = Checkpoint(model, print), CpuBackend(1, print)
+    decoder = read_family(checkpoint.config)
+    with checkpoint.tensors(decoder.tensor_name) as tensors:
+        graph = build(decoder, tensors)
+        weights = weight_bytes(backend, graph) / 1e6
+    page_bytes = backend.bytes_of(backend.prepare(graph).layout).pages
     with serve({"model": model, "replicas": [{"speculation": False}]}) as server:
         idle = worker_megabytes(server, "VmRSS")
         print(f"idle: worker {idle} MB, of which {weights:.0f} are weights")
@@ -64,11 +75,11 @@ def main(
             server.call("/flush_cache", {})
             seconds = seconds_for(server, clients, prompt, output, temperature=0.7, logprobs=5, echo=echo)
             peak = worker_megabytes(server)
-            kv = clients * pages_for(load.positions) * page_bytes(sizes.cache_shape) / 1e6
+            kv = clients * pages_for(load.positions) * page_bytes / 1e6
             print(
                 f"{clients} x ({prompt}{' echoed' * echo} + {output}): {seconds:.1f} s, "
                 f"{clients * prompt / seconds:.0f} prompt and {clients * output / seconds:.1f} output tok/s,"
-                f" {operations(sizes, load) / seconds / 1e9:.0f} GFLOP/s,"
+                f" {operations(graph, load) / seconds / 1e9:.0f} GFLOP/s,"
                 f" peak {peak} MB: {kv:.0f} of KV, {peak - weights - kv:.0f} beyond weights and KV"
             )
 

@@ -35,7 +35,7 @@ class Holdings:
         return self._take(weight, weight.read, None if self.dtype == torch.float32 else self.dtype)
 
     def constant(self, weight: Weight | None) -> Tensor | None:
-        return weight and self._take(weight, weight.read, torch.float32)
+        return self._take(weight, weight.read, torch.float32) if weight else None
 
     def gains(self, norm: Norm) -> Tensor:
         read = norm.weight.read if norm.weight else lambda: torch.ones(norm.size)
