@@ -24,7 +24,7 @@ from tests.support.graphs import given
 from tests.support.tiny_model import VOCABULARY, write_tiny_model
 from tests.support.worker import Reply, alone, ask, make_worker, request, run
 
-SERVED = {"llama", "mistral", "qwen2", "qwen3", "gpt2"}
+SERVED = {"llama", "mistral", "qwen2", "qwen3", "gpt2", "gpt_neox", "phi3", "smollm3"}
 
 
 def prompt(length, seed=0):
