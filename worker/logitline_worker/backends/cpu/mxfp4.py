@@ -13,6 +13,14 @@ import torch
 from llvmlite import ir
 from numba import types
 
+from logitline_worker.backends.cpu.held import (
+    HELD_ROWS,
+    STREAM_AHEAD,
+    Pair,
+    add_inputs,
+    held_sums,
+    write_held,
+)
 from logitline_worker.backends.cpu.host import FEATURES
 from logitline_worker.backends.cpu.memory import CACHE_LINE, Arena
 from logitline_worker.backends.cpu.simd import (
@@ -22,19 +30,17 @@ from logitline_worker.backends.cpu.simd import (
     LANES,
     Pointer,
     Record,
-    Vec,
     call_llvm,
     emit_load,
     emit_splat,
     floats,
-    fma,
     inline,
     instruction,
     int32s,
+    int64,
     load,
     prefetch,
     routine,
-    splat,
     store,
 )
 from logitline_worker.backends.cpu.tile import PANEL, multiply
@@ -45,7 +51,6 @@ MXFP4 = 4  # the `bits` of a WEIGHTS record
 _BLOCK, _WORD = 32, 8  # in inputs
 _CODE_BYTES = _BLOCK * PANEL // 2
 _BLOCK_BYTES = _CODE_BYTES + PANEL
-_STREAM_AHEAD = 2048
 _CHUNK = 4 * _BLOCK  # inputs widened at a time, for the L1 cache
 
 _ONE_HALF = 0x3F000000
@@ -119,42 +124,53 @@ def _scales(context: Any, address: Any) -> Any:
 
 
 @inline
-def _scales_of(block: int) -> tuple[Vec, Vec]:
+def _scales_of(block: int) -> Pair:
     return _scales(block + _CODE_BYTES), _scales(block + _CODE_BYTES + LANES)
 
 
 @inline
-def _one_row(block: int, inputs: int, x: Pointer, sums: Pointer) -> None:
-    low = high = splat(0.0)
+def _pair(words: Pointer, index: int, scales: Pair) -> Pair:
+    """Of one of the 8 inputs in these 32 words."""
+    low, high = load(words) >> MXFP4 * index, load(words + LANES) >> MXFP4 * index
+    return _values(low) * scales[0], _values(high) * scales[1]
+
+
+@inline
+def _add_four(
+    held: Pointer, count: int, x: Pointer, stride: int, words: Pointer, first: int, scales: Pair
+) -> None:
+    a, b = _pair(words, first, scales), _pair(words, first + 1, scales)
+    c, d = _pair(words, first + 2, scales), _pair(words, first + 3, scales)
+    add_inputs(held, count, x + first, stride, a, b, c, d)
+
+
+@routine
+def _stream(block: int, inputs: int, count: int, x: Pointer, stride: int, sums: Pointer) -> None:
+    held = held_sums()
     for _ in range(inputs // _BLOCK):
-        low_scales, high_scales = _scales_of(block)
-        prefetch(block + _STREAM_AHEAD + _CODE_BYTES)
-        for word in range(_BLOCK // _WORD):
-            place = block + word * 2 * CACHE_LINE
-            prefetch(place + _STREAM_AHEAD)
-            prefetch(place + _STREAM_AHEAD + CACHE_LINE)
-            low_codes, high_codes = load(int32s(place)), load(int32s(place) + LANES)
-            for index in range(_WORD):
-                low = fma(x[index], _values(low_codes >> 4 * index) * low_scales, low)
-                high = fma(x[index], _values(high_codes >> 4 * index) * high_scales, high)
+        scales = _scales_of(block)
+        prefetch(block + _CODE_BYTES + STREAM_AHEAD)
+        for place in range(block, block + _CODE_BYTES, 2 * CACHE_LINE):
+            prefetch(place + STREAM_AHEAD)
+            prefetch(place + STREAM_AHEAD + CACHE_LINE)
+            _add_four(held, count, x, stride, int32s(place), int64(0), scales)
+            _add_four(held, count, x, stride, int32s(place), int64(4), scales)
             x = x + _WORD
         block += _BLOCK_BYTES
-    store(sums, low)
-    store(sums + LANES, high)
+    write_held(held, sums)
 
 
 @routine
 def _widen(block: int, inputs: int, out: Pointer) -> None:
     """Write so many inputs as float32 [inputs, 32]."""
     for _ in range(inputs // _BLOCK):
-        low_scales, high_scales = _scales_of(block)
-        for word in range(_BLOCK // _WORD):
-            words = int32s(block) + word * PANEL
-            low_codes, high_codes = load(words), load(words + LANES)
+        scales = _scales_of(block)
+        for place in range(block, block + _CODE_BYTES, 2 * CACHE_LINE):
             for index in range(_WORD):
-                store(out + index * PANEL, _values(low_codes >> 4 * index) * low_scales)
-                store(out + index * PANEL + LANES, _values(high_codes >> 4 * index) * high_scales)
-            out = out + _WORD * PANEL
+                low, high = _pair(int32s(place), index, scales)
+                store(out, low)
+                store(out + LANES, high)
+                out = out + PANEL
         block += _BLOCK_BYTES
 
 
@@ -163,8 +179,8 @@ def sum_mxfp4(job: Record, panel: int, first: int, count: int, sums: Pointer, sc
     """What matmul's `sum_panel` does for the other formats."""
     inputs, stride = job.weights.inputs, job.x_stride
     x, block = floats(job.x) + first * stride, job.weights.data + panel * (inputs // _BLOCK) * _BLOCK_BYTES
-    if count == 1:
-        _one_row(block, inputs, x, sums)
+    if count <= HELD_ROWS:
+        _stream(block, inputs, count, x, stride, sums)
         return
     for start in range(0, inputs, _CHUNK):
         depth = min(_CHUNK, inputs - start)

@@ -10,6 +10,14 @@ import torch
 from torch import Tensor
 
 from logitline_worker.backends.cpu.activations import ACTIVATION, IDENTITY, activate, activation_fields, gate
+from logitline_worker.backends.cpu.held import (
+    HELD_ROWS,
+    STREAM_AHEAD,
+    Pair,
+    add_inputs,
+    held_sums,
+    write_held,
+)
 from logitline_worker.backends.cpu.kernel import Kernel, job_type
 from logitline_worker.backends.cpu.memory import CACHE_LINE
 from logitline_worker.backends.cpu.program import Program, interleaved
@@ -21,13 +29,11 @@ from logitline_worker.backends.cpu.simd import (
     Vec,
     address_of,
     floats,
-    fma,
     inline,
     int32s,
     load,
     prefetch,
     routine,
-    splat,
     store,
 )
 from logitline_worker.backends.cpu.tile import PANEL, multiply
@@ -52,32 +58,26 @@ from logitline_worker.graph.values import Value
 # Inputs unpacked at a time. A few rows want them in the L1 cache, as words; many rows want long chains, and
 # floats that they need not widen tile by tile.
 _SHALLOW, _DEEP, _FEW_ROWS = 192, 768, 36
-_STREAM_AHEAD = 2048
 SUMS = _DEEP * PANEL  # where they start in the scratch, after the unpacked weights
 SCRATCH_FLOATS = SUMS + ROW_BLOCK * PANEL
 
 
 @inline
-def _add_input(x: float, words: Vec, low: Vec, high: Vec) -> tuple[Vec, Vec]:
-    return fma(x, low_outputs(words), low), fma(x, high_outputs(words), high)
+def _pair(words: Vec) -> Pair:
+    return low_outputs(words), high_outputs(words)
 
 
-@inline
-def _one_row(weights: Record, panel: int, x: Pointer, sums: Pointer) -> None:
-    """The same chains with the weights unpacked in registers, which a lone row cannot share."""
-    low = high = splat(0.0)
-    base, escape = int32s(weights.bases)[panel], first_escape(weights, panel)
+@routine
+def _stream(weights: Record, panel: int, count: int, x: Pointer, stride: int, sums: Pointer) -> None:
+    held, base, escape = held_sums(), int32s(weights.bases)[panel], first_escape(weights, panel)
     units = weights.inputs // UNIT
-    for unit in range(units):
+    for unit in range(panel * units, (panel + 1) * units):
         for line in range(0, UNIT_BYTES, CACHE_LINE):
-            prefetch(weights.data + (panel * units + unit) * UNIT_BYTES + _STREAM_AHEAD + line)
-        a, b, c, d, escape = unpack_unit(weights, panel * units + unit, base, escape)
-        low, high = _add_input(x[UNIT * unit], a, low, high)
-        low, high = _add_input(x[UNIT * unit + 1], b, low, high)
-        low, high = _add_input(x[UNIT * unit + 2], c, low, high)
-        low, high = _add_input(x[UNIT * unit + 3], d, low, high)
-    store(sums, low)
-    store(sums + LANES, high)
+            prefetch(weights.data + unit * UNIT_BYTES + STREAM_AHEAD + line)
+        a, b, c, d, escape = unpack_unit(weights, unit, base, escape)
+        add_inputs(held, count, x, stride, _pair(a), _pair(b), _pair(c), _pair(d))
+        x = x + UNIT
+    write_held(held, sums)
 
 
 @routine
@@ -108,8 +108,8 @@ def sum_panel(job: Record, panel: int, first: int, count: int, sums: Pointer, sc
     """The chains of `count` rows from `first` on, into sums[count, 32]."""
     weights, stride = job.weights, job.x_stride
     x = floats(job.x) + first * stride
-    if count == 1 and weights.bits == PACKED:
-        _one_row(weights, panel, x, sums)
+    if count <= HELD_ROWS and weights.bits == PACKED:
+        _stream(weights, panel, count, x, stride, sums)
         return
     chunk = _SHALLOW if count <= _FEW_ROWS else _DEEP
     escape, words = first_escape(weights, panel), int32s(address_of(scratch))
