@@ -31,7 +31,7 @@ Pair = tuple[Vec, Vec]  # one input's weights for a panel's low and high outputs
 
 @instruction
 def held_sums(context: Any) -> Any:
-    """Zeros [HELD_ROWS, 32] on the stack. They become registers, as the loops below have fixed lengths."""
+    """Zeros [HELD_ROWS, 32] on the stack. They become registers if all loops over them have fixed lengths."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         zeros = ir.ArrayType(FLOATS.llvm, 2 * HELD_ROWS)(None)
@@ -41,18 +41,16 @@ def held_sums(context: Any) -> Any:
 
 
 @inline
-def add_inputs(
-    held: Pointer, count: int, x: Pointer, stride: int, a: Pair, b: Pair, c: Pair, d: Pair
-) -> None:
-    """Continue the chains of `count` rows, at least one, by four inputs."""
-    for row in range(HELD_ROWS):
-        if row == 0 or row < count:
-            own, sums = x + row * stride, held + row * PANEL
-            low, high = fma(own[0], a[0], load(sums)), fma(own[0], a[1], load(sums + LANES))
-            low, high = fma(own[1], b[0], low), fma(own[1], b[1], high)
-            low, high = fma(own[2], c[0], low), fma(own[2], c[1], high)
-            store(sums, fma(own[3], d[0], low))
-            store(sums + LANES, fma(own[3], d[1], high))
+def is_held(row: int, count: int) -> bool:
+    """Loops go over all HELD_ROWS and ask this. The first is certain, so the others reuse its widening."""
+    return row == 0 or row < count
+
+
+@inline
+def add_input(held: Pointer, row: int, x: float, weights: Pair) -> None:
+    sums = held + row * PANEL
+    store(sums, fma(x, weights[0], load(sums)))
+    store(sums + LANES, fma(x, weights[1], load(sums + LANES)))
 
 
 @inline

@@ -17,8 +17,9 @@ from logitline_worker.backends.cpu.held import (
     HELD_ROWS,
     STREAM_AHEAD,
     Pair,
-    add_inputs,
+    add_input,
     held_sums,
+    is_held,
     write_held,
 )
 from logitline_worker.backends.cpu.host import FEATURES
@@ -139,9 +140,16 @@ def _pair(words: Pointer, index: int, scales: Pair) -> Pair:
 def _add_four(
     held: Pointer, count: int, x: Pointer, stride: int, words: Pointer, first: int, scales: Pair
 ) -> None:
+    """Half a word's inputs, whose weights fit the registers beside the sums."""
     a, b = _pair(words, first, scales), _pair(words, first + 1, scales)
     c, d = _pair(words, first + 2, scales), _pair(words, first + 3, scales)
-    add_inputs(held, count, x + first, stride, a, b, c, d)
+    for row in range(HELD_ROWS):
+        if is_held(row, count):
+            own = x + first + row * stride
+            add_input(held, row, own[0], a)
+            add_input(held, row, own[1], b)
+            add_input(held, row, own[2], c)
+            add_input(held, row, own[3], d)
 
 
 @routine

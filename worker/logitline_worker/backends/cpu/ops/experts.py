@@ -5,9 +5,11 @@ then mixed by one chain of FMAs in the route's order, from 0. An expert without 
 """
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from logitline_worker.backends.cpu.kernel import Kernel, job_type, pack
@@ -40,7 +42,6 @@ from logitline_worker.backends.cpu.simd import (
     splat,
     store,
 )
-from logitline_worker.backends.cpu.tile import PANEL
 from logitline_worker.backends.cpu.weights import Panels, store_weights
 from logitline_worker.graph.ops import Activation, Experts
 from logitline_worker.graph.values import Value
@@ -117,8 +118,8 @@ def _block_at(plan: Record, work: int) -> int:
 
 def multiply_experts(job: Record, rows: Record, item: int, scratch: Pointer) -> None:
     """Items are equal stretches of the line of work, so that threads have equal shares however rows are
-    routed. A thread that takes from another's share prefetches panels that it does not get."""
-    plan, panels, sums = job.plan, job.panels, scratch + SUMS
+    routed. That matters: one that takes from another's share prefetches panels that it does not get."""
+    plan, panels, sums = job.plan, record_at(job.matmuls, 0, MATMUL).panels, scratch + SUMS
     blocks = int64s(plan.block_count)[0]
     # The line is stretched by `panels`, so that each panel starts at a whole number.
     length, items = record_at(plan.blocks, blocks - 1, _BLOCK).work_end * panels, blocks * job.items_a_block
@@ -141,7 +142,7 @@ def multiply_experts(job: Record, rows: Record, item: int, scratch: Pointer) -> 
 _COPIES = job_type("width x x_stride copies copies_stride", plan=_PLAN)
 _PLAN_EXPERTS = Kernel(plan_experts, _PLAN)
 _COPY, _MIX = Kernel(copy_to_experts, _COPIES), Kernel(mix_experts, _COPIES)
-_MULTIPLY = Kernel(multiply_experts, job_type("matmuls panels items_a_block", plan=_PLAN))
+_MULTIPLY = Kernel(multiply_experts, job_type("matmuls items_a_block", plan=_PLAN))
 
 
 def store_experts(holdings: Holdings, weight: Weight, *, gated: bool) -> list[Panels]:
@@ -165,7 +166,7 @@ def _biases(weight: Weight, bias: Weight | None, *, gated: bool) -> list[Tensor]
 
 def _matmuls(
     holdings: Holdings, weight: Weight, bias: Weight | None, gate: Activation | None, x: Tensor, out: Tensor
-) -> np.ndarray:
+) -> NDArray[Any]:
     """A MATMUL record for each expert."""
     gated = gate is not None
     matrices = holdings.once((weight, gated), partial(store_experts, holdings, weight, gated=gated))
@@ -192,15 +193,11 @@ def _record(program: Program, op: Experts, out: Value) -> None:
     gates = program.room("gates of experts", op.down.shape[2], chosen)
     program.add(_PLAN_EXPERTS, np.ones(1, np.int64), 1, **plan)
     program.add(_COPY, "count", 1, plan=plan, width=out.width, x=program[op.x], copies=copies)
-    for weight, *others in (
-        (op.up, op.up_bias, op.activation, copies, gates),
-        (op.down, op.down_bias, None, gates, copies),
-    ):
-        matmuls, panels = _matmuls(program.holdings, weight, *others), -(-weight.shape[1] // PANEL)
-        items = -(-panels // _PANELS_AN_ITEM)
-        program.add(
-            _MULTIPLY, block_count, items, plan=plan, matmuls=matmuls, panels=panels, items_a_block=items
-        )
+    up = _matmuls(program.holdings, op.up, op.up_bias, op.activation, copies, gates)
+    down = _matmuls(program.holdings, op.down, op.down_bias, None, gates, copies)
+    for matmuls in up, down:
+        items = -(-int(matmuls["panels"][0]) // _PANELS_AN_ITEM)
+        program.add(_MULTIPLY, block_count, items, plan=plan, matmuls=matmuls, items_a_block=items)
     program.add(_MIX, "count", 1, plan=plan, width=out.width, x=program[out], copies=copies)
 
 

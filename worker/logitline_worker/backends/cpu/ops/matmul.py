@@ -14,8 +14,9 @@ from logitline_worker.backends.cpu.held import (
     HELD_ROWS,
     STREAM_AHEAD,
     Pair,
-    add_inputs,
+    add_input,
     held_sums,
+    is_held,
     write_held,
 )
 from logitline_worker.backends.cpu.kernel import Kernel, job_type
@@ -71,12 +72,17 @@ def _pair(words: Vec) -> Pair:
 def _stream(weights: Record, panel: int, count: int, x: Pointer, stride: int, sums: Pointer) -> None:
     held, base, escape = held_sums(), int32s(weights.bases)[panel], first_escape(weights, panel)
     units = weights.inputs // UNIT
-    for unit in range(panel * units, (panel + 1) * units):
+    for unit in range(units):
         for line in range(0, UNIT_BYTES, CACHE_LINE):
-            prefetch(weights.data + unit * UNIT_BYTES + STREAM_AHEAD + line)
-        a, b, c, d, escape = unpack_unit(weights, unit, base, escape)
-        add_inputs(held, count, x, stride, _pair(a), _pair(b), _pair(c), _pair(d))
-        x = x + UNIT
+            prefetch(weights.data + (panel * units + unit) * UNIT_BYTES + STREAM_AHEAD + line)
+        a, b, c, d, escape = unpack_unit(weights, panel * units + unit, base, escape)
+        for row in range(HELD_ROWS):
+            if is_held(row, count):
+                own = x + UNIT * unit + row * stride
+                add_input(held, row, own[0], _pair(a))
+                add_input(held, row, own[1], _pair(b))
+                add_input(held, row, own[2], _pair(c))
+                add_input(held, row, own[3], _pair(d))
     write_held(held, sums)
 
 
