@@ -61,7 +61,8 @@ class Memory:
         if states:  # which a step leaves before its draft
             is_snapshot, sequence.lag, end = states.advance(sequence, work.end), accepted, work.end
         sequence.computed = end
-        self._publish(sequence, partial=in_prompt or is_snapshot)
+        if in_prompt or is_snapshot or sequence.stored // PAGE_SIZE > sequence.published:
+            self._publish(sequence, partial=in_prompt or is_snapshot)
         if states and is_snapshot:
             states.keep(sequence)
         if self.windows:
