@@ -13,6 +13,7 @@ from logitline_protocol.lines import Done, Error, Token
 from logitline_worker.sampling.grammars import compilations, limits, pool
 from logitline_worker.sampling.grammars.channel import Answer, Channel
 from logitline_worker.sampling.grammars.tasks import Compilation, Lane
+from logitline_worker.scheduling.scheduler import Plan
 from tests.support.tiny_model import END_ID
 from tests.support.worker import alone, make_worker, request, run
 
@@ -122,13 +123,18 @@ def test_large_grammars_wait_for_room_and_a_cheap_one_does_not(tiny, compiles, m
     requests = [*(with_grammar(f"[#a-{last}]+", 30) for last in "bcdefg"), LETTERS]
     expected = [alone(worker, begin) for begin in requests]
     worker._pool._widths[Lane.SLOW_COMPILE] = 1
-    held, step = [], worker.step
+    held, step, schedule = [], worker.step, worker._scheduler.schedule
 
     def stepping():
         held.append([each.key[1] for each in worker._pool._compilations if each.compiled])
         return step()
 
+    def scheduling():
+        """No sequence may end, and so make room, before all that have room are compiled."""
+        return schedule() if any(len(sources) >= 3 for sources in held) else Plan()
+
     monkeypatch.setattr(worker, "step", stepping)
+    monkeypatch.setattr(worker._scheduler, "schedule", scheduling)
     assert run(worker, requests) == expected
     assert max(sum("#" in source for source in sources) for sources in held) == 2
     assert any(len(sources) > 1 and LETTERS.params.grammar in sources for sources in held)
