@@ -2,7 +2,7 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 
-.PHONY: install serve test test-gpu lint
+.PHONY: install serve test test-models test-gpu lint
 
 install: .venv/installed
 
@@ -20,6 +20,9 @@ serve: .venv/installed
 
 test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+test-models: .venv/installed-dev
+	$(BIN)/pytest tests/e2e/real_weights.py --capture no $(ARGS)
 
 test-gpu: export TRITON_INTERPRET = 0
 test-gpu: .venv/installed-dev

@@ -128,7 +128,8 @@ class Decoder(Struct, kw_only=True, dict=True):
         fields = (field for field in msgspec.structs.fields(self) if field.name not in self.spellings)
         given = {f.encode_name: getattr(self, f.name) for f in fields if getattr(self, f.name) != f.default}
         meant = {"family": self.model_types[0], "kv_heads": self.kv_heads, "head_size": self.head_size}
-        by_layer = {"windows": list(map(self.window, layers)), "rope": list(map(self.rope, layers))}
+        ropes = [rope.describe() if rope else None for rope in map(self.rope, layers)]
+        by_layer = {"windows": list(map(self.window, layers)), "rope": ropes}
         return meant | given | by_layer | {"activation": self.activation.name}
 
     def tensor_name(self, saved: str) -> str:

@@ -22,7 +22,7 @@ _STRETCHED = ("llama3", "yarn", "longrope")  # from an original context
 Floats = NDArray[np.float32]
 
 
-class Rope(Struct, frozen=True, omit_defaults=True):
+class Rope(Struct, frozen=True):
     """There is no mrope_section: in text, all the sections have the same position."""
 
     rope_theta: Positive
@@ -70,6 +70,11 @@ class Rope(Struct, frozen=True, omit_defaults=True):
         if context > self.original_max_position_embeddings:
             return msgspec.structs.replace(self, short_factor=())
         return msgspec.structs.replace(self, long_factor=())
+
+    def describe(self) -> dict[str, Any]:
+        """A value at its default is left out, whether or not a config spells it out."""
+        fields = msgspec.structs.fields(self)
+        return {f.name: getattr(self, f.name) for f in fields if getattr(self, f.name) != f.default}
 
     def rotary(self, head_size: int) -> Rotary:
         try:

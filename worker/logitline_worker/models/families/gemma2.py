@@ -56,7 +56,7 @@ class Gemma2(Sliding, kw_only=True):
 
     def norm(self, x: Value, weights: Tensors, size: int = 0) -> Value:
         size = size or x.width
-        weight = weights.take("weight", size).changed(lambda saved: 1 + saved.float())
+        weight = weights.take("weight", size).mapped(lambda saved: saved + 1)
         return apply(Norm(x, size, self.rms_norm_eps, weight))
 
     def scoring(self, attend: Attend, weights: Tensors) -> Attend:
