@@ -19,7 +19,7 @@ from logitline_worker.models.options import Count, Positive, refuse_options
 _TYPES = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
 _STRETCHED = ("llama3", "yarn", "longrope")  # from an original context
 
-Floats = NDArray[np.float32]
+Floats = NDArray[np.floating[Any]]  # float32 throughout, as in transformers
 
 
 class Rope(Struct, frozen=True):

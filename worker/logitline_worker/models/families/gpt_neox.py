@@ -2,8 +2,8 @@
 
 import re
 
+import torch
 from msgspec import field
-from torch import Tensor
 
 from logitline_worker.checkpoint.tensors import Tensors
 from logitline_worker.graph.ops import Activate, Linear
@@ -58,9 +58,9 @@ class GptNeox(Decoder, kw_only=True):
     def norm(self, x: Value, weights: Tensors, size: int = 0) -> Value:
         return blocks.layer_norm(x, weights, self.rms_norm_eps)
 
-    def _by_kind(self, saved: Tensor) -> Tensor:
+    def _by_kind(self, saved: torch.Tensor) -> torch.Tensor:
         """A checkpoint has each head's queries, keys and values together."""
-        return saved.unflatten(0, (self.num_attention_heads, 3, -1)).transpose(0, 1).flatten(0, 2)
+        return torch.unflatten(saved, 0, (self.num_attention_heads, 3, -1)).transpose(0, 1).flatten(0, 2)
 
 
 FAMILY = GptNeox
