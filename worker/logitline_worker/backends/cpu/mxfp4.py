@@ -66,7 +66,7 @@ def store_mxfp4(matrix: Mxfp4, arena: Arena) -> Panels:
     scales = torch.nn.functional.pad(matrix.scales, (0, 0, 0, padding))
     data = arena.allocate((panels, blocks, _BLOCK_BYTES), np.uint8)
     target = torch.from_numpy(data)
-    target[..., :_CODE_BYTES].view(torch.int32).unflatten(-1, (-1, PANEL)).copy_(
+    target[..., :_CODE_BYTES].view(torch.int32).view(panels, blocks, -1, PANEL).copy_(
         words.reshape(panels, PANEL, blocks, -1).permute(0, 2, 3, 1)
     )
     target[..., _CODE_BYTES:] = scales.reshape(panels, PANEL, blocks).transpose(1, 2)
