@@ -23,6 +23,7 @@ class Memory:
     @property
     def parts(self) -> dict[str, PagePool | Shelf]:
         """By their names in Capacity."""
+        parts: tuple[PagePool | Shelf | None, ...]
         parts = self.pool, self.windows and self.windows.shelf, self.states and self.states.shelf
         return {name: part for name, part in zip(Capacity._fields, parts, strict=True) if part}
 
