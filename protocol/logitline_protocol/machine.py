@@ -36,11 +36,15 @@ def usable_memory(proc: Path = _PROC) -> int:
     return min(limits)
 
 
+def resident_memory() -> int:
+    """The bytes that this process has and the system cannot take back; 0 where that is not known."""
+    return _own_bytes("RssAnon")
+
+
 def mappable_memory() -> int | None:
     """The bytes that `ulimit -d` and `ulimit -v` still allow, if either is set. Untouched ones count too."""
-    used = {name: rest for name, _, rest in (line.partition(":") for line in _lines(_PROC / "status"))}
     left = [
-        max(limit - 1024 * int(used.get(name, "0").split()[0]), 0)
+        max(limit - _own_bytes(name), 0)
         for kind, name in ((resource.RLIMIT_DATA, "VmData"), (resource.RLIMIT_AS, "VmSize"))
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY
     ]
@@ -58,6 +62,11 @@ def blaming_memory_limits() -> Iterator[None]:
         raise LoadError(
             f"cannot load the model, with {left >> 20} MiB left under ulimit -d or -v: {error!r}"
         ) from None
+
+
+def _own_bytes(name: str) -> int:
+    used = {name: rest for name, _, rest in (line.partition(":") for line in _lines(_PROC / "status"))}
+    return 1024 * int(used.get(name, "0").split()[0])
 
 
 def _control_groups(controller: str, proc: Path) -> Iterator[Path]:

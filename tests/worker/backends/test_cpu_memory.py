@@ -9,6 +9,11 @@ from logitline_worker.graph.values import Graph
 from logitline_worker.graph.weight import Weight
 
 
+@pytest.fixture(autouse=True)
+def a_small_process(monkeypatch):
+    monkeypatch.setattr(backend, "resident_memory", lambda: 0)
+
+
 def test_a_kernel_without_huge_pages_gives_ordinary_ones(monkeypatch):
     monkeypatch.setattr(
         mmap, "MADV_HUGEPAGE", 999, raising=False
@@ -34,3 +39,14 @@ def test_weights_that_cannot_fit_are_refused_without_reading_them(monkeypatch):
     graph.add(Embed(Weight((2**16, 2**15), 32, None)))
     with pytest.raises(LoadError, match=r"take 8.0 GiB, which does not fit the 8.0 GiB"):
         backend.CpuBackend.cache_bytes(None, graph)
+
+
+def test_an_update_needs_room_beside_the_old_weights_and_only_bfloat16_is_packed(monkeypatch):
+    monkeypatch.setattr(backend, "usable_memory", lambda: 16 << 30)
+    monkeypatch.setattr(backend, "resident_memory", lambda: 9 << 30)
+    packed, plain = Graph(), Graph()
+    packed.add(Embed(Weight((2**16, 2**16), 16, None, is_bfloat16=True)))
+    plain.add(Embed(Weight((2**16, 2**16), 16, None)))
+    assert backend.CpuBackend.cache_bytes(None, packed) > 0
+    with pytest.raises(LoadError, match=r"take 8.0 GiB.* the worker has 9.0"):
+        backend.CpuBackend.cache_bytes(None, plain)

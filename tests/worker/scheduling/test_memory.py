@@ -2,6 +2,11 @@ import random
 
 import pytest
 
+from logitline_worker.backends.interface import Capacity
+from logitline_worker.scheduling.memory import Memory
+from logitline_worker.scheduling.plan import Budget
+from logitline_worker.scheduling.scheduler import Scheduler
+from logitline_worker.scheduling.sequence import Sequence
 from logitline_worker.scheduling.windows import most_window_pages
 from tests.worker.scheduling.simulation import Simulation
 
@@ -115,3 +120,15 @@ def test_idle_window_pages_serve_a_match_until_they_are_evicted(window_pages, ca
     simulation = Simulation(window_pages=window_pages, window=40)
     prompts = [range(500), [*range(500), 1], [*range(100), 1], [*range(100), 2]]
     assert cached_in_turn(simulation, prompts) == [0, 500, cached, 100]
+
+
+def test_sequences_that_share_their_window_run_together():
+    budget = Budget(slots=8, step_tokens=256, cheap_rows=0)
+    scheduler = Scheduler(Memory(Capacity(128, 128), window=4096, reach=budget.reach), budget)
+    for slot in range(8):
+        scheduler.add(Sequence(slot, [*range(3000), slot]))
+    for _ in range(16):
+        for work in scheduler.schedule().work:
+            work.sequence.ids += [1] * work.samples
+            scheduler.complete(work)
+    assert len(scheduler.running) == 8

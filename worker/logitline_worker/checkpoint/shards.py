@@ -14,7 +14,7 @@ from logitline_protocol.engine import LoadError
 from logitline_protocol.files import Files, one_line
 from logitline_worker.checkpoint.tensors import Saved
 
-_BITS = {"F32": 32, "BF16": 16, "F16": 16}  # of the types that are not one byte
+_FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
 
 class _Index(msgspec.Struct):
@@ -71,7 +71,7 @@ def _safetensors(path: Path) -> dict[str, Saved]:
 
     with _opened(path) as shard:
         types = {name: shard.get_slice(name).get_dtype() for name in shard.keys()}  # noqa: SIM118 (no dict)
-    return {name: Saved(_BITS.get(kind, 8), reader(name)) for name, kind in types.items()}
+    return {name: Saved(_FLOATS.get(kind, torch.uint8), reader(name)) for name, kind in types.items()}
 
 
 def _pickled(path: Path) -> dict[str, Saved]:
@@ -82,7 +82,7 @@ def _pickled(path: Path) -> dict[str, Saved]:
     try:
         state = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
         return {
-            str(name): Saved(8 * tensor.element_size(), reader(tensor))
+            str(name): Saved(tensor.dtype, reader(tensor))
             for name, tensor in state.items()
             if isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided and not tensor.is_meta
         }

@@ -15,7 +15,7 @@ _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
 class Saved(NamedTuple):
-    bits: int  # of one value
+    dtype: torch.dtype
     read: Callable[[], Tensor]
 
 
@@ -50,7 +50,8 @@ class Tensors:
             wrapped = next((other for other in self._saved if other.endswith(f".{name}")), None)
             hint = f", only {wrapped}: save the model itself, not its wrapper" if wrapped else ""
             raise LoadError(f"{self.source} has no tensor {name}{hint}")
-        return Weight(shape, saved.bits, lambda: _checked(name, saved.read(), shape, dtypes))
+        bits, is_bfloat16 = 8 * saved.dtype.itemsize, saved.dtype == torch.bfloat16
+        return Weight(shape, bits, lambda: _checked(name, saved.read(), shape, dtypes), is_bfloat16)
 
     def optional(self, name: str, *shape: int) -> Weight | None:
         return self.take(name, *shape) if name in self else None

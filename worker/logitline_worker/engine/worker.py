@@ -1,5 +1,6 @@
 """The engine: a step is schedule, run, and hand each slot its outcomes."""
 
+import gc
 import time
 from dataclasses import dataclass, field
 
@@ -13,6 +14,7 @@ from logitline_worker.jobs.beam_stops import BeamStops
 from logitline_worker.jobs.beams import Beams
 from logitline_worker.jobs.generation import Generation
 from logitline_worker.jobs.job import Job, ending
+from logitline_worker.progress import report
 from logitline_worker.sampling.grammars.pool import GrammarPool
 from logitline_worker.sampling.grammars.tasks import Grammar
 from logitline_worker.sampling.pick import Pick, SlotError
@@ -50,6 +52,10 @@ class Worker:
         )
         self._runner = Runner(checkpoint, backend, budget, settings.context, settings.kv_tokens)
         self._memory = Memory(self._runner.capacity, self._runner.layout.window, budget.reach)
+        if (states := self._memory.states) and states.most_running < settings.slots:
+            report(
+                f"the cache has states for {states.most_running} sequences at once: --kv-tokens gives more"
+            )
         self._scheduler = Scheduler(self._memory, budget)
         self._read_vocabulary()
         self._grammars: dict[int, Grammar] = {}
@@ -129,7 +135,11 @@ class Worker:
 
     def load(self, model: str, weight_version: str) -> None:
         checkpoint = self._checkpoint.successor(model)
-        self._runner.replace_weights(checkpoint)
+        self.flush()  # which makes room for the new weights
+        try:
+            self._runner.replace_weights(checkpoint)
+        finally:
+            gc.collect()  # a graph refers to itself, and may keep its checkpoint's files mapped
         before, self._checkpoint = self._checkpoint, checkpoint
         if (checkpoint.tokenizer_json, checkpoint.end_ids) != (before.tokenizer_json, before.end_ids):
             self._read_vocabulary()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -31,6 +31,7 @@ class Weight:
     shape: tuple[int, ...]  # a matrix is [outputs, inputs]
     bits: float  # of one value, as stored
     stored: Callable[[], Tensor | Mxfp4]
+    is_bfloat16: bool = False  # which a back end may pack
 
     @property
     def size(self) -> int:
@@ -47,7 +48,7 @@ class Weight:
         Arithmetic on such a tensor would import torch's compiler, which takes seconds: see `mapped`.
         """
         shape = change(torch.empty(self.shape, device="meta")).shape
-        return Weight(tuple(shape), self.bits, lambda: change(self.read()))
+        return replace(self, shape=tuple(shape), stored=lambda: change(self.read()))
 
     def mapped(self, function: Callable[[Tensor], Tensor]) -> "Weight":
         """With each value changed, in float32."""
@@ -59,4 +60,5 @@ def joined(parts: Sequence[Weight]) -> Weight:
     if len(parts) == 1:
         return parts[0]
     shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
-    return Weight(shape, max(part.bits for part in parts), lambda: torch.cat([part.read() for part in parts]))
+    widest = max(parts, key=lambda part: part.bits)
+    return replace(widest, shape=shape, stored=lambda: torch.cat([part.read() for part in parts]))

@@ -1,6 +1,7 @@
 """The pieces that layers are made of, each from a checkpoint's usual names."""
 
 import math
+from dataclasses import replace
 from functools import cache, partial
 
 from torch import Tensor
@@ -61,7 +62,7 @@ def parts(whole: Weight, count: int, dimension: int) -> list[Weight]:
         return part
 
     shape = tuple(size // count if place == dimension else size for place, size in enumerate(whole.shape))
-    return [Weight(shape, whole.bits, partial(read, number)) for number in range(count)]
+    return [replace(whole, shape=shape, stored=partial(read, number)) for number in range(count)]
 
 
 def inverse_root(size: float) -> float:

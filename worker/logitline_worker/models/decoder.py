@@ -186,7 +186,9 @@ class Decoder(Struct, kw_only=True, dict=True):
     def attend(self, queries: Value, keys: Value, values: Value, weights: Tensors, number: int) -> Value:
         rotary = self.rotary(number, self.head_size)
         state = blocks.stored(blocks.rotated(keys, rotary), values, self.head_size)
-        op = Attend(blocks.rotated(queries, rotary), state, self.attention_scale, self.window(number))
+        # A window that holds the whole context is none, and needs no pages of its own.
+        window = self.window(number) if self.window(number) < self.max_position_embeddings else 0
+        op = Attend(blocks.rotated(queries, rotary), state, self.attention_scale, window)
         return apply(self.scoring(op, weights))
 
     def scoring(self, attend: Attend, weights: Tensors) -> Attend:

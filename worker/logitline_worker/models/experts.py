@@ -18,12 +18,13 @@ def mixture(
     chosen: int,
     *,
     renormalized: bool = True,
+    scales: Weight | None = None,
     up_bias: Weight | None = None,
     down_bias: Weight | None = None,
 ) -> Value:
     if chosen > logits.width:
         raise LoadError(f"config.json sets num_experts_per_tok to {chosen}, but has {logits.width} experts")
-    route = apply(Route(logits, chosen, renormalized))
+    route = apply(Route(logits, chosen, renormalized, scales))
     return apply(Experts(x, route, activation, *matrices, up_bias, down_bias))
 
 

@@ -32,8 +32,10 @@ class Memory:
         if self.states and others >= self.states.most_running:
             return False
         # A spare page for each running sequence, or the newcomer would soon be preempted.
-        if self.windows and not self.windows.has_room(sequence, spare=others):
-            return False
+        if self.windows:
+            shared = [] if self.states else self.pool.match(sequence.ids, sequence.salt)[0]
+            if not self.windows.has_room(sequence, shared, spare=others):
+                return False
         claim = self.pool.claim(sequence.ids, sequence.salt, spare=others)
         if claim is None:
             return False

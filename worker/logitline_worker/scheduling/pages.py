@@ -66,7 +66,7 @@ class PagePool:
 
     def claim(self, ids: list[int], salt: str, spare: int) -> Claim | None:
         """Pages for all of `ids`, cached where possible; None unless `spare` pages would be left."""
-        pages, partial, shared = self._match(ids, salt)
+        pages, partial, shared = self.match(ids, salt)
         needed = pages_for(len(ids)) - sum(page.users > 0 for page in pages)
         if needed + spare > self.available:
             return None
@@ -120,7 +120,7 @@ class PagePool:
             self._evict()
         self.free.sort(reverse=True)
 
-    def _match(self, ids: list[int], salt: str) -> tuple[list[Page], Page | None, int]:
+    def match(self, ids: list[int], salt: str) -> tuple[list[Page], Page | None, int]:
         """The full pages that start `ids`, then the page that shares most of the next and how much."""
         pages: list[Page] = []
         for start in range(0, len(ids), PAGE_SIZE):

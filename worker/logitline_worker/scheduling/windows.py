@@ -24,8 +24,12 @@ class Windows:
         self.shelf = Shelf(total)
         self._window, self._reach = window, reach
 
-    def has_room(self, sequence: Sequence, spare: int) -> bool:
+    def has_room(self, sequence: Sequence, shared: list[Page], spare: int) -> bool:
+        """It will go on from the end of the `shared` full pages or later, if their window is in the cache."""
         needed = min(pages_for(len(sequence.ids)), most_window_pages(self._window, self._reach))
+        if self.covers(shared, end := len(shared) * PAGE_SIZE):
+            units = map(self.shelf.find, shared[self._first(end + PAGE_SIZE) :])
+            needed -= sum(unit.users > 0 for unit in units if unit)
         return needed + spare <= self.shelf.available
 
     def stops(self, sequence: Sequence, matched: list[Page]) -> Iterator[int]:

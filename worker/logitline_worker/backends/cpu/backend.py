@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from logitline_protocol.engine import LoadError
-from logitline_protocol.machine import mappable_memory, usable_memory
+from logitline_protocol.machine import mappable_memory, resident_memory, usable_memory
 from logitline_worker.backends.cpu import select
 from logitline_worker.backends.cpu.build import Kernels
 from logitline_worker.backends.cpu.cache import CpuCache, unit_bytes
@@ -55,13 +55,16 @@ class CpuBackend:
         return unit_bytes(layout)
 
     def cache_bytes(self, graph: Graph) -> int:
+        # At an update, the process still has the old weights.
         weights, memory = sum(map(stored_bytes, graph.weights)), usable_memory()
-        if weights + _OWN_BYTES > memory:
+        taken = max(resident_memory(), _OWN_BYTES)
+        free = memory - taken
+        if weights > free:
             raise LoadError(
-                f"this model's weights take {weights / 2**30:.1f} GiB, which does not fit "
-                f"the {memory / 2**30:.1f} GiB of memory here: choose a smaller one"
+                f"this model's weights take {weights / 2**30:.1f} GiB, which does not fit the "
+                f"{memory / 2**30:.1f} GiB of memory here, of which the worker has {taken / 2**30:.1f}"
             )
-        size = min(memory // 4, _MOST_CACHE_BYTES, (memory - weights - _OWN_BYTES) * 3 // 4)
+        size = min(memory // 4, _MOST_CACHE_BYTES, (free - weights) * 3 // 4)
         if (mappable := mappable_memory()) is not None:
             # Buffers, threads and the weights of an update are yet to come.
             size = min(size, max(mappable - weights, 0) // 3)

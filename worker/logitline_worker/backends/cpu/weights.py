@@ -58,7 +58,7 @@ class Panels:
 
 def stored_bytes(weight: Weight) -> int:
     """An estimate, which counts on packing."""
-    return int(weight.size * (PACKED + 0.5 if weight.bits == HALF else weight.bits) / 8)
+    return int(weight.size * (PACKED + 0.5 if weight.is_bfloat16 else weight.bits) / 8)
 
 
 def store_weights(weight: torch.Tensor, arena: Arena, pack: Any) -> Panels:

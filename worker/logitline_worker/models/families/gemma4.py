@@ -6,12 +6,13 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 
 from logitline_protocol.engine import LoadError
 from logitline_worker.checkpoint.tensors import Tensors
-from logitline_worker.graph.ops import Activate, Attend, Experts, Linear, Norm, Route
+from logitline_worker.graph.ops import Activate, Attend, Linear, Norm
 from logitline_worker.graph.state import KeyValues
 from logitline_worker.graph.values import Graph, Value, apply
 from logitline_worker.graph.weight import Weight
 from logitline_worker.models import blocks
 from logitline_worker.models.decoder import Decoder
+from logitline_worker.models.experts import mixture
 from logitline_worker.models.families.gemma2 import Gemma2
 from logitline_worker.models.options import Count, Layers, Positive, Window
 from logitline_worker.models.rope import of_layer_type
@@ -155,11 +156,11 @@ class Gemma4(Gemma2, kw_only=True):
         count, width, router = self.num_experts, self.moe_intermediate_size, weights / "router"
         normed = apply(Norm(x, x.width, self.rms_norm_eps, router.take("scale", x.width)))
         logits = blocks.linear(normed * blocks.inverse_root(x.width), router, proj=count)
-        route = apply(Route(logits, self.top_k_experts, True, router.take("per_expert_scale", count)))
+        scales = router.take("per_expert_scale", count)
         up = weights.take("experts.gate_up_proj", count, 2 * width, x.width)
         down = weights.take("experts.down_proj", count, x.width, width)
         fed = self.norm(x, weights / "pre_feedforward_layernorm_2")
-        return apply(Experts(fed, route, self.activation, up, down))
+        return mixture(fed, logits, (up, down), self.activation, self.top_k_experts, scales=scales)
 
     def _input_weights(self, weights: Tensors) -> list[tuple[Weight, Weight, Weight]]:
         """For each layer: its own embedding, its projection of the usual one, and the norm of that."""

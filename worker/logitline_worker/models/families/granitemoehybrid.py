@@ -12,7 +12,7 @@ from logitline_worker.models.rope import Rope
 class GraniteMoeHybrid(Granite, kw_only=True):
     model_types = ("granitemoehybrid",)
     architecture = "GraniteMoeHybridForCausalLM"
-    spellings = (*Granite.spellings, "layers_block_type", "position_embedding_type")
+    spellings = (*Granite.spellings, "layers_block_type", "position_embedding_type", "intermediate_size")
 
     shared_intermediate_size: Count = 1024
     num_local_experts: int = 8
