@@ -2,7 +2,7 @@ import io
 import os
 import sys
 from contextlib import suppress
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -14,9 +14,6 @@ from logitline.cli.verify import verify
 from logitline.cli.worker import PASS_THROUGH, worker
 from logitline.errors import StartupError
 from logitline_protocol.fake.cli import fake_engine
-
-if TYPE_CHECKING:
-    from _typeshed import ReadableBuffer
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(serve)
@@ -48,7 +45,7 @@ def _root(
 class _Messages(io.FileIO):
     """A stderr that drops what it cannot write, so that a reader who leaves changes no exit code."""
 
-    def write(self, data: "ReadableBuffer", /) -> int:
+    def write(self, data: Any, /) -> int:
         with suppress(OSError):
             if written := super().write(data):
                 return written

@@ -13,8 +13,10 @@ START, END = 1, 2
 @pytest.fixture
 def submitted(monkeypatch):
     def watch(api):
-        items, plan = [], api.service.plan
-        monkeypatch.setattr(api.service, "plan", lambda new, *rest: items.extend(new) or plan(new, *rest))
+        items, plan = [], api.service.make_request
+        monkeypatch.setattr(
+            api.service, "make_request", lambda new, *rest: items.extend(new) or plan(new, *rest)
+        )
         return items
 
     return watch

@@ -85,7 +85,7 @@ def test_gemma4_reads_the_table_of_all_layers_inputs_once(tmp_path):
     saved, reads = load_file(write_tiny_model(tmp_path, "gemma4_text") / "model.safetensors"), Counter()
 
     def counted(name):
-        return Saved(16, lambda: reads.update([name]) or saved[name])
+        return Saved(saved[name].dtype, lambda: reads.update([name]) or saved[name])
 
     weights = Tensors("tiny", {name: counted(name) for name in saved})
     graph = build(read_family(tiny_config("gemma4_text")), weights)

@@ -23,8 +23,8 @@ class Memory:
     @property
     def parts(self) -> dict[str, PagePool | Shelf]:
         """By their names in Capacity."""
-        parts: tuple[PagePool | Shelf | None, ...]
-        parts = self.pool, self.windows and self.windows.shelf, self.states and self.states.shelf
+        parts: list[PagePool | Shelf | None] = [self.pool]
+        parts += [owner.shelf if owner else None for owner in (self.windows, self.states)]
         return {name: part for name, part in zip(Capacity._fields, parts, strict=True) if part}
 
     def admit(self, sequence: Sequence, plan: Plan, others: int) -> bool:

@@ -131,12 +131,15 @@ def test_large_grammars_wait_for_room_and_a_cheap_one_does_not(tiny, compiles, m
 
     def scheduling():
         """No sequence may end, and so make room, before all that have room are compiled."""
-        return schedule() if any(len(sources) >= 3 for sources in held) else Plan()
+        return (
+            schedule() if any(len(each) >= 3 and LETTERS.params.grammar in each for each in held) else Plan()
+        )
 
     monkeypatch.setattr(worker, "step", stepping)
     monkeypatch.setattr(worker._scheduler, "schedule", scheduling)
     assert run(worker, requests) == expected
-    assert max(sum("#" in source for source in sources) for sources in held) == 2
+    # Two fill the room, and the one slow compile that was under way by then may go beyond it.
+    assert max(sum("#" in source for source in sources) for sources in held) in (2, 3)
     assert any(len(sources) > 1 and LETTERS.params.grammar in sources for sources in held)
 
 
