@@ -28,6 +28,7 @@ AXES = {
     "grammar": {"structured_outputs": {"choice": [f"{n} " + "word " * 50 for n in range(2000)]}},
 }
 CONFLICTS = [{"beams", other} for other in ("n", "bias", "allowed", "grammar")] + [{"stop ids", "grammar"}]
+CONFLICTS += [{"output", "grammar"}, {"beams", "stop ids"}]  # `min_tokens` would leave no token to draw
 
 
 def ids(count, seed=0):

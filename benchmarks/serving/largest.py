@@ -149,6 +149,8 @@ def main(model: str = DEFAULT_MODEL, only: list[str] = [], seconds: float = 5, w
                     ):
                         failed.append(names[0])
                     del names[0]
+                # It might still be tokenizing for a client that has left, which an orderly stop waits for.
+                server.process.kill()
     print(f"failed: {', '.join(failed) or 'none'}")
     raise typer.Exit(bool(failed))
 

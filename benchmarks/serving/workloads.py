@@ -16,7 +16,7 @@ from tests.support.server import Router
 
 PATIENCE_SECONDS = 900
 USUAL = ("single", "batch", "long", "decide", "score", "choices")
-ON_REQUEST = ("document", "crowd")  # other servers need settings of their own for these
+ON_REQUEST = ("document", "crowd", "cold")  # other servers need settings of their own for the first two
 
 
 def workloads(shrink):
@@ -40,6 +40,7 @@ def workloads(shrink):
     yield "score", 4, branches(0, 8, 512), score, scaled(512)
     yield "choices", 4, [prompt for _ in range(8) for prompt in branches(256, 4, 8)], score, 1
     yield "document", 1, branches(0, 1, 8000), brief, scaled(8000)
+    yield "cold", 4, branches(0, 8, 256 + 24), decide, 1  # `decide` with nothing shared
     yield "crowd", 160, branches(0, 160, 32), brief, scaled(32)
 
 
@@ -67,13 +68,15 @@ def main(
         # Whatever it does on first use is not timed.
         rate(server, 2, [fresh_prompt(16), fresh_prompt(16)], {"max_tokens": 4, "logprobs": 5}, 1)
     rates = {}
-    for server in servers * rounds:
+    for _ in range(rounds):
+        servers.reverse()
         for name, *load in workloads(shrink):
-            if name in (only or USUAL):
+            # One workload's turns are side by side, because the machine's speed drifts.
+            for server in servers if name in (only or USUAL) else ():
                 rates.setdefault(name, {}).setdefault(server.url, []).append(rate(server, *load))
     print(f"{'':8}", *(f"{url:>24}" for url in urls))
     for name, by_server in rates.items():
-        print(f"{name:8}", *(f"{statistics.median(found):24.2f}" for found in by_server.values()))
+        print(f"{name:8}", *(f"{statistics.median(by_server[url]):24.2f}" for url in urls))
 
 
 if __name__ == "__main__":
