@@ -7,6 +7,10 @@ from logitline_worker.backends.reference import evaluate
 from logitline_worker.checkpoint.checkpoint import Checkpoint
 from logitline_worker.models.registry import build, read_family
 
+# A process's first call into torch's vector maths must be on one thread. Where two threads make it
+# together, one of them sometimes computes cosines that are off by 1.5e-4.
+torch.ones(1).cos()
+
 
 def load_oracle(model, auto_class=AutoModelForCausalLM):
     """Only the eager attention has sinks and bounded scores, and only the eager experts take float64."""
