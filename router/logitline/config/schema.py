@@ -1,6 +1,7 @@
 """Every key of the config file. docs/config.md describes them."""
 
 import re
+from datetime import date
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field, structs
@@ -105,6 +106,9 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     admin_key: Text | None = None
     worker_key: Text | None = None
     logprobs_mode: Mode | None = None  # None leaves each dialect its own default
+    response_template: Text | None = None
+    separate_reasoning: bool | None = None
+    template_date: date | None = None
     limits: Limits = field(default_factory=Limits)
     processors: dict[str, Text] = {}
     fleet: FleetSettings = FleetSettings()

@@ -25,7 +25,10 @@ class Service:
 
     def __init__(self, fleet: Fleet) -> None:
         self.fleet = fleet
-        self.tokenizer = load_tokenizer(fleet.config.model, fleet.config.revision, fleet.config.tokenizer)
+        config = fleet.config
+        self.tokenizer = load_tokenizer(
+            config.model, config.revision, config.tokenizer, config.response_template, config.template_date
+        )
         self._running: set[Serving] = set()
 
     async def introduce_tokenizer(self) -> None:

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from datetime import date
 from typing import Any
 
 import tokenizers
@@ -91,7 +92,13 @@ class Tokenizer:
         )
 
 
-def load_tokenizer(model: str, revision: str | None = None, tokenizer: str | None = None) -> Tokenizer:
+def load_tokenizer(
+    model: str,
+    revision: str | None = None,
+    tokenizer: str | None = None,
+    response_template: str | None = None,
+    today: date | None = None,
+) -> Tokenizer:
     """Load from a folder or a hub name, or raise StartupError."""
     # The cores belong to the workers.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")

@@ -15,7 +15,16 @@ from logitline.core.vocabulary import Labels
 from logitline.dialects import prompt_logprobs
 from logitline.dialects.call import Call, new_id, new_seed
 from logitline.dialects.prompt_logprobs import PackedLogprobs, PromptEntries
-from logitline.dialects.sampling import SAMPLING_FIELDS, Count, ModeName, Name, Sampling, Seed, Strict
+from logitline.dialects.sampling import (
+    SAMPLING_FIELDS,
+    Count,
+    Grammar,
+    ModeName,
+    Name,
+    Sampling,
+    Seed,
+    Strict,
+)
 from logitline.dialects.structured import ResponseFormat, StructuredOutputs, requested_grammar
 from logitline.errors import RequestError
 from logitline_protocol.lines import Mode
@@ -58,7 +67,6 @@ class OpenAIBody(Sampling, kw_only=True):
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     best_of: int | None = None
-    tools: tuple[Any, ...] = ()
 
 
 class CachedTokens(Struct):
@@ -74,7 +82,7 @@ class TokenUsage(Struct):
 
 class Choice(Struct, kw_only=True, omit_defaults=True):
     index: int
-    finish_reason: Literal["stop", "length", "abort"] | None
+    finish_reason: Literal["stop", "length", "abort", "tool_calls"] | None
     matched_stop: str | int | None
     token_ids: list[int] | None = None
     cumulative_logprob: float | None = None
@@ -134,8 +142,6 @@ class OpenAICall(Call):
 
     def __init__(self, service: Service, body: OpenAIBody) -> None:
         service.check_model(body.model)
-        if body.tools:
-            raise RequestError("Tool calls are not supported.", param="tools")
         if body.best_of not in (None, body.n):
             raise RequestError("Only 1 or the value of `n` is supported.", param="best_of")
         if body.length_penalty != 1 and not body.use_beam_search:
@@ -176,7 +182,7 @@ class OpenAICall(Call):
             named_mode=body.logprobs_mode,
             default_mode="raw" if beams else service.config.logprobs_mode or "raw",
             processor=body.custom_logit_processor,
-            grammar=requested_grammar(body.response_format, body.structured_outputs),
+            grammar=self._grammar(),
             min_tokens=body.min_tokens,
             logprobs=top,
             ids=shared(body.logprob_token_ids),
@@ -193,6 +199,9 @@ class OpenAICall(Call):
         if len(items) > 1 and body.seed is None and body.temperature and not beams:
             _reseed_repeats(items)
         self.request = service.make_request(items, self.fields(body))
+
+    def _grammar(self) -> Grammar | None:
+        return requested_grammar(self._options.response_format, self._options.structured_outputs)
 
     def last_chunks(self, serving: Serving) -> Sequence[object]:
         options = self._options.stream_options
