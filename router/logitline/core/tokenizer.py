@@ -36,6 +36,7 @@ class Tokenizer:
         self._backend.encode_special_tokens = saved.settings.get("split_special_tokens") is True
         self.vocabulary = Vocabulary(self._backend)
         source = read_template(files, saved.settings)
+        self.chat_template, self.named_tokens = source, saved.named
         self.has_chat_template = bool(source)
         self.control = ControlTokens(self._backend, source)
         self._template = Template(source, saved.named, self.control) if source else None
