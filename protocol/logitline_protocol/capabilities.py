@@ -1,12 +1,15 @@
 """Whether what an engine declares in READY is enough for a BGEN."""
 
+from itertools import chain
+
 from msgspec import Struct
 
-from logitline_protocol.lines import Begin, Feature, Params, Ready
+from logitline_protocol.lines import Begin, Feature, GrammarKind, Params, Ready
 from logitline_protocol.shared import derived, outside, shared
 
 # In characters. It keeps a BGEN within the size of a line, however its texts are encoded.
 MAX_TEXT = 2**19
+_LARK_KINDS: tuple[GrammarKind, ...] = ("lark", "ebnf", "composed")
 
 
 class Unmet(Struct, frozen=True):
@@ -69,6 +72,8 @@ def _features(ready: Ready, params: Params) -> Unmet | None:
         (params.ids, "ids", "ids", "Logprobs of named ids need"),
         (params.beams, "beams", "beams", "Beam search needs"),
         (params.grammar_kind, "grammar", "grammar", "Structured output needs"),
+        (params.grammar_kind in _LARK_KINDS, "grammar", "lark", "A Lark, EBNF or composed grammar needs"),
+        (params.banned, "banned", "banned", "Banned words need"),
         (params.resume, "resume", "exact", "Resuming a reply needs"),
     )
     for used, key, feature, subject in needs:
@@ -96,6 +101,7 @@ def _vocabulary(ready: Ready, begin: Begin) -> Unmet | None:
         ("allowed", params.allowed),
         ("ids", params.ids),
         ("bias", derived(params.bias, biased_ids)),
+        ("banned", derived(params.banned, _banned_ids)),
     ):
         if ids and outside(ids, ready.vocab):
             return Unmet(key, f"A token id is outside the vocabulary. Use ids from 0 to {ready.vocab - 1}.")
@@ -104,6 +110,10 @@ def _vocabulary(ready: Ready, begin: Begin) -> Unmet | None:
 
 def biased_ids(bias: tuple[tuple[int, float], ...]) -> tuple[int, ...]:
     return shared(tuple(token for token, _ in bias))
+
+
+def _banned_ids(banned: tuple[tuple[int, ...], ...]) -> tuple[int, ...]:
+    return shared(tuple(chain.from_iterable(banned)))
 
 
 def texts_of(params: Params) -> tuple[tuple[str, str], ...]:

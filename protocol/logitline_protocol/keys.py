@@ -36,6 +36,10 @@ _FORMS: dict[Any, _Form] = {
         lambda pairs: ",".join(f"{token}:{float(value)!r}" for token, value in pairs),
         lambda text: tuple(values.read_pairs(text)),
     ),
+    tuple[tuple[int, ...], ...]: _Form(
+        lambda runs: ",".join(":".join(map(str, run)) for run in runs),
+        lambda text: tuple(values.read_runs(text)),
+    ),
     frozenset[str]: _Form(
         lambda names: _write_texts(sorted(names)), lambda text: frozenset(_read_texts(text)) - {""}
     ),

@@ -10,10 +10,10 @@ VERSION = 1
 
 Mode = Literal["raw", "scaled", "processed"]
 LogprobSupport = Literal["all", "first", "none"]
-GrammarKind = Literal["json_schema", "regex", "choice"]
+GrammarKind = Literal["json_schema", "regex", "choice", "lark", "ebnf", "composed"]
 Reason = Literal["length", "stop", "cancel"]
 Specials = Literal["skip", "spell"]
-Feature = Literal["exact", "prompt", "ids", "beams", "grammar", "flush", "load", "share"]
+Feature = Literal["exact", "prompt", "ids", "beams", "grammar", "flush", "load", "share", "lark", "banned"]
 ErrorCode = Literal["invalid", "grammar", "processor", "numeric", "draining", "version", "internal"]
 
 # These say nothing against the request itself, so another replica may be tried.
@@ -34,6 +34,9 @@ class Params(Struct, frozen=True, kw_only=True):
     presence_penalty: float = 0.0
     bias: tuple[tuple[int, float], ...] = ()
     allowed: tuple[int, ...] = ()  # empty allows every id
+    banned: tuple[
+        tuple[int, ...], ...
+    ] = ()  # each one's last id is masked after output that ends in the rest
     min_tokens: int = 0  # stop_ids are masked until the output is this long
     stop_ids: tuple[int, ...] = ()  # the router adds the end-of-sequence ids; an engine adds none
 
@@ -47,7 +50,7 @@ class Params(Struct, frozen=True, kw_only=True):
     processor: str = ""
     processor_params: str = ""  # a JSON object
     grammar_kind: GrammarKind | None = None
-    grammar: str = ""  # a JSON schema, a regular expression or a JSON list of texts
+    grammar: str = ""  # its source; for `composed`, a JSON object {NAME: [KIND, SOURCE], ...}
 
     beams: int = 0  # the width of a beam search; 0 samples
     length_penalty: float = 1.0

@@ -12,7 +12,17 @@ from logitline_protocol.lines import Begin, Command, Share, Unshare
 from logitline_protocol.shared import SHARED, Ids
 from logitline_protocol.values import Reference, write_ids
 
-_SHAREABLE = ("bias", "allowed", "stop_ids", "ids", "processor_params", "grammar", "beam_stops", "salt")
+_SHAREABLE = (
+    "bias",
+    "allowed",
+    "banned",
+    "stop_ids",
+    "ids",
+    "processor_params",
+    "grammar",
+    "beam_stops",
+    "salt",
+)
 
 
 @dataclass(slots=True)

@@ -40,6 +40,7 @@ _NOT_FOR_BEAMS = (
     "presence_penalty",
     "bias",
     "allowed",
+    "banned",
     "processor",
     "grammar_kind",
     "mode",
@@ -73,6 +74,8 @@ def _faults(begin: Begin) -> Iterator[str]:
     if not 1 <= params.prompt_start <= len(begin.ids) - params.resume:
         yield "prompt_start must be from 1 to the length of the prompt"
     yield from derived(params.bias, _bias_faults)
+    if not derived(params.banned, all):
+        yield "banned holds an empty sequence"
     if params.beams and (params.resume or not begin.max_new):
         yield "beams needs max_new of at least 1, and cannot resume"
     if params.beams:

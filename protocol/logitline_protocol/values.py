@@ -4,7 +4,7 @@ import re
 from array import array
 from collections.abc import Iterator, Sequence
 from string import punctuation
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 from urllib.parse import quote, unquote
 
 from msgspec import Meta, Raw, json
@@ -12,10 +12,12 @@ from msgspec import Meta, Raw, json
 from logitline_protocol.shared import runs_of
 
 _Id = Annotated[int, Meta(ge=0)]
+_Group = TypeVar("_Group")
 
 # Lists are rewritten as JSON, whose parser is several times faster than int() and float() in a loop.
 _IDS = json.Decoder(list[_Id])
 _PAIRS = json.Decoder(list[tuple[_Id, float]])
+_RUNS = json.Decoder(list[tuple[_Id, ...]])
 
 _READABLE = " " + punctuation.replace("%", "")
 _LOOSE_SPACE = re.compile(r"^ | $| (?= )")  # a reader takes any run of spaces for one separator
@@ -64,10 +66,19 @@ def read_ids(text: str) -> list[int]:
 
 def read_pairs(text: str) -> list[tuple[int, float]]:
     """Read `id:value,id:value`."""
-    pairs: list[tuple[int, float]] = []
+    return _read_groups(text, _PAIRS)
+
+
+def read_runs(text: str) -> list[tuple[int, ...]]:
+    """Read `id:id:id,id`."""
+    return _read_groups(text, _RUNS)
+
+
+def _read_groups(text: str, decoder: "json.Decoder[list[_Group]]") -> list[_Group]:
+    groups: list[_Group] = []
     for piece in _pieces(text):
-        pairs += _PAIRS.decode("[[" + piece.replace(",", "],[").replace(":", ",") + "]]")
-    return pairs
+        groups += decoder.decode("[[" + piece.replace(",", "],[").replace(":", ",") + "]]")
+    return groups
 
 
 def _pieces(text: str) -> Iterator[str]:

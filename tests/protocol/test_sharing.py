@@ -13,6 +13,7 @@ from logitline_protocol.sharing import Lender
 PARAMS = Params(
     bias=shared(tuple((token, token / 7) for token in range(1000))),
     allowed=shared(tuple(range(500))),
+    banned=shared(tuple((7,) * (token % 3) + (token,) for token in range(500))),
     grammar_kind="regex",
     grammar=shared("@0 é|" * 100),
     salt="@0",

@@ -8,7 +8,7 @@ from logitline_protocol.transport.framing import MAX_MESSAGE
 from logitline_protocol.validation import refusal
 
 READY = decode_reply(
-    "READY 1 slots=4 ctx=4 vocab=10 logprobs=all max_top=3 features=exact,prompt,ids,beams,grammar "
+    "READY 1 slots=4 ctx=4 vocab=10 logprobs=all max_top=3 features=exact,prompt,ids,beams,grammar,banned "
     "processors=budget fingerprint=abc"
 )
 BARE = {"features": frozenset()}
@@ -28,6 +28,7 @@ def begin(rest):
         ({}, "1 stop_ids=10 1", "stop_ids", "0 to 9"),
         ({}, "1 ids=10 1", "ids", "0 to 9"),
         ({}, "1 bias=10:1 1", "bias", "0 to 9"),
+        ({}, "1 banned=1,2:10:3 1", "banned", "0 to 9"),
         ({}, "1 logprobs=4 1", "logprobs", "at most 3"),
         ({}, "1 prompt_logprobs=4 1", "prompt_logprobs", "at most 3"),
         ({}, "1 processor=other 1", "processor", "registered: budget"),
@@ -38,6 +39,8 @@ def begin(rest):
         (BARE, "1 logprobs=0 ids=1 1", "ids", "'ids'"),
         (BARE, "1 beams=2 1", "beams", "'beams'"),
         (BARE, "1 grammar_kind=regex grammar=a 1", "grammar", "'grammar'"),
+        *(({}, f"1 grammar_kind={kind} 1", "grammar", "'lark'") for kind in ("lark", "ebnf", "composed")),
+        (BARE, "1 banned=1:2 1", "banned", "'banned'"),
         (BARE, "2 resume=1 1,2", "resume", "'exact'"),
     ],
 )
@@ -77,6 +80,8 @@ def test_a_request_at_the_edge_is_served(declared, rest):
         "repetition_penalty=0",
         "bias=1:1e39",
         "bias=1:1,1:2",
+        "banned=1,,2",
+        "beams=2 banned=1",
         "resume=-1",
         "resume=2",
         "prompt_start=0",
