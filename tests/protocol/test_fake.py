@@ -1,3 +1,4 @@
+import json
 import math
 import subprocess
 import sys
@@ -5,8 +6,9 @@ import sys
 import pytest
 from msgspec.structs import replace
 
+from logitline_protocol.codec import decode_reply, encode
 from logitline_protocol.fake import FakeModel
-from logitline_protocol.lines import Beam, Begin, Logprob, Params, Token
+from logitline_protocol.lines import Beam, Begin, Done, Error, Logprob, Params, Token
 
 MODEL = FakeModel()
 PROMPT = [504, 3575, 282]
@@ -85,3 +87,57 @@ def test_the_fake_engine_loads_no_numerical_library():
     code = "import sys, logitline_protocol.fake.cli; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"torch", "numba", "numpy"} & set(modules)
+
+
+def tokens_of(lines):
+    return [line.id for line in lines if isinstance(line, Token)]
+
+
+def test_a_banned_id_is_masked_only_after_the_output_that_precedes_it():
+    greedy = Params(temperature=0)
+    first, second, third = MODEL.generate(PROMPT, 3, greedy)
+    idle = ((PROMPT[-1], first), (second, first, third))
+    assert MODEL.generate(PROMPT, 3, replace(greedy, banned=idle)) == [first, second, third]
+    assert MODEL.generate(PROMPT, 1, replace(greedy, banned=((first,),))) != [first]
+    params = replace(greedy, banned=((first, second, third),), logprobs=0, mode="processed", ids=(third,))
+    lines = MODEL.lines(Begin(0, 3, PROMPT, params))
+    assert tokens_of(lines)[:2] == [first, second] and tokens_of(lines)[2] != third
+    assert scores_of(lines)[2].named_logprobs == [-math.inf]
+    assert MODEL.lines(Begin(0, 3, [*PROMPT, first, second], replace(params, resume=2)))[:-1] == lines[4:-1]
+
+
+def test_a_scripted_token_has_the_usual_logprobs_and_yields_to_a_mask():
+    lines = MODEL.lines(Begin(0, 3, PROMPT, Params(logprobs=2, temperature=0)), [7, 8])
+    assert tokens_of(lines) == [7, 8, *MODEL.generate([*PROMPT, 7, 8], 1, Params(temperature=0))]
+    assert scores_of(lines)[1] == MODEL.scores([*PROMPT, 7], 8, 2)
+    [scores] = scores_of(MODEL.lines(Begin(0, 1, PROMPT, Params(logprobs=9, mode="processed", top_k=3)), [7]))
+    assert scores.top_ids[2:] == [7] and sum(map(math.exp, scores.top_logprobs)) == pytest.approx(1)
+    for rule in ({"banned": ((7,),)}, {"allowed": (5, 6)}, {"stop_ids": (7,), "min_tokens": 1}):
+        assert tokens_of(MODEL.lines(Begin(0, 1, PROMPT, Params(**rule)), [7])) != [7]
+
+
+def test_a_script_is_read_for_each_sequence(tmp_path):
+    script = tmp_path / "script.json"
+    command = [sys.executable, "-m", "logitline_protocol.fake", "--script", str(script)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as engine:
+        print("HELLO 1", file=engine.stdin, flush=True)
+        engine.stdout.readline()
+        slots = iter(range(99))
+
+        def answer(ids, **params):
+            begin = Begin(next(slots), 4, ids, Params(stop_ids=(2,), **params))
+            print(encode(begin), file=engine.stdin, flush=True)
+            lines = [decode_reply(engine.stdout.readline())]
+            while not isinstance(lines[-1], Done | Error):
+                lines.append(decode_reply(engine.stdout.readline()))
+            return lines
+
+        assert tokens_of(answer(PROMPT)) == MODEL.generate(PROMPT, 4)
+        entries = [([], [5, 2]), ([3575, 282], [7, 8, 2]), ([504, 282], [9]), ([75, 282], [9]), ([7], [9])]
+        script.write_text(json.dumps([{"after": after, "reply": reply} for after, reply in entries]))
+        assert tokens_of(answer(PROMPT)) == [7, 8, 2]
+        assert tokens_of(answer([*PROMPT, 7], resume=1)) == [8, 2]
+        assert tokens_of(answer([1])) == [5, 2]
+        for faulty in ("[", '[{"after": [], "reply": [49152]}]'):
+            script.write_text(faulty)
+            assert "script.json" in answer(PROMPT)[-1].text

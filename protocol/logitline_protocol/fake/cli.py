@@ -48,6 +48,9 @@ def fake_engine(
     poison: Annotated[int | None, Option(help="Die when a prompt holds this token id.")] = None,
     tokenizer: Annotated[str, Option(help="Digest of a tokenizer to declare.")] = "",
     end_ids: Annotated[str, Option(help="End ids to declare, with commas between.")] = "",
+    script: Annotated[
+        Path | None, Option(help='Replies to give, as JSON: a list of {"after": ids, "reply": ids}.')
+    ] = None,
 ) -> None:
     """Run an engine without a model, whose tokens and logprobs are a hash of its inputs."""
     declared = frozenset(features.split(",")) - {""}
@@ -72,7 +75,9 @@ def fake_engine(
         tokenizer=tokenizer,
         end_ids=tuple(map(int, ends)),
     )
-    engine = PoisonedEngine(ready, step_delay=step_delay, step_tokens=step_tokens, cache_pages=cache_pages)
+    engine = PoisonedEngine(
+        ready, step_delay=step_delay, step_tokens=step_tokens, cache_pages=cache_pages, script=script
+    )
     engine.poison = poison
     time.sleep(start_delay)
     serve(engine, FaultyListener(listener, fault, fault_after, fault_once) if fault else listener)

@@ -2,7 +2,7 @@
 
 import math
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
 
 from logitline_protocol.lines import Scores
@@ -50,7 +50,7 @@ class Distribution:
     def rank(self, token: int) -> int:
         return (token - self._best) * pow(self._stride, -1, self._vocab) % self._vocab + 1
 
-    def best_first(self, allowed: Sequence[int] = (), masked: Sequence[int] = ()) -> Iterator[int]:
+    def best_first(self, allowed: Sequence[int] = (), masked: Collection[int] = ()) -> Iterator[int]:
         tokens = (
             sorted(set(allowed), key=self.rank) if allowed else map(self.token, range(1, self._vocab + 1))
         )

@@ -3,7 +3,7 @@
 import os
 import time
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from logitline_protocol.engine import LoadError
 from logitline_protocol.fake.model import FakeModel, digest, loaded_fingerprint
+from logitline_protocol.fake.script import scripted_reply
 from logitline_protocol.lines import Begin, Done, Error, Ready, SlotLine, Status, Token
 
 PAGE = 16
@@ -34,40 +35,52 @@ class _Running:
 
 class FakeEngine:
     def __init__(
-        self, ready: Ready, *, step_delay: float = 0.0, step_tokens: int = 256, cache_pages: int = 4096
+        self,
+        ready: Ready,
+        *,
+        step_delay: float = 0.0,
+        step_tokens: int = 256,
+        cache_pages: int = 4096,
+        script: Path | None = None,
     ) -> None:
         self.ready = self._first_ready = ready
         self._model = FakeModel(ready.fingerprint, ready.vocab)
         self._step_delay = step_delay
         self._step_tokens = step_tokens
         self._cache_pages = cache_pages
+        self._script = script
         self._pages: OrderedDict[int, None] = OrderedDict()
-        self._waiting: OrderedDict[int, Begin] = OrderedDict()
+        self._waiting: OrderedDict[int, tuple[Begin, Sequence[int]]] = OrderedDict()
         self._running: dict[int, _Running] = {}
-        self._cancelled: list[SlotLine] = []
+        self._ended: list[SlotLine] = []
         self._steps = 0
 
     @property
     def busy(self) -> bool:
-        return bool(self._running or self._waiting or self._cancelled)
+        return bool(self._running or self._waiting or self._ended)
 
     def begin(self, request: Begin) -> None:
-        self._waiting[request.slot] = request
+        try:
+            scripted = scripted_reply(self._script, request, self.ready.vocab) if self._script else []
+        except (OSError, ValueError) as error:
+            self._ended.append(Error(request.slot, "invalid", f"cannot use {self._script}: {error}"))
+        else:
+            self._waiting[request.slot] = request, scripted
 
     def stop(self, slot: int) -> None:
         if self._waiting.pop(slot, None):
-            self._cancelled.append(Done(slot, "cancel"))
+            self._ended.append(Done(slot, "cancel"))
         elif running := self._running.pop(slot, None):
-            self._cancelled.append(Done(slot, "cancel", running.generated, running.cached))
+            self._ended.append(Done(slot, "cancel", running.generated, running.cached))
 
     def step(self) -> list[SlotLine]:
         if self._step_delay:
             time.sleep(self._step_delay)
         while self._waiting and len(self._running) < max(self.ready.slots, 1):
-            slot, request = self._waiting.popitem(last=False)
+            slot, (request, scripted) = self._waiting.popitem(last=False)
             cached = min(self._use_cache(request), len(request.ids) - request.params.resume - 1)
-            self._running[slot] = _Running(self._run(request, cached), cached)
-        lines, self._cancelled = self._cancelled, []
+            self._running[slot] = _Running(self._run(request, scripted, cached), cached)
+        lines, self._ended = self._ended, []
         for slot, running in list(self._running.items()):
             new = next(running.steps)
             lines += new
@@ -112,13 +125,13 @@ class FakeEngine:
         self._model = FakeModel(fingerprint, self.ready.vocab)
         self.flush()
 
-    def _run(self, request: Begin, cached: int) -> Iterator[list[SlotLine]]:
+    def _run(self, request: Begin, scripted: Sequence[int], cached: int) -> Iterator[list[SlotLine]]:
         length = len(request.ids) - request.params.resume
         prompt_lines = self._model.prompt_lines(request)
         # Each step takes one chunk of the prompt, and the last chunk shares a step with the first token.
         for _ in range((length - cached - 1) // self._step_tokens):
             yield list(islice(prompt_lines, self._step_tokens))
-        for step in self._model.output_steps(request):
+        for step in self._model.output_steps(request, scripted):
             if step and isinstance(step[-1], Done):
                 step[-1].cached = cached
             yield [*prompt_lines, *step]

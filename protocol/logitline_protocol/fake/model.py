@@ -1,11 +1,12 @@
 """What the fake engine answers, as pure functions."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import reduce
 from itertools import islice
 from typing import NamedTuple
 
+from logitline_protocol.bans import Bans
 from logitline_protocol.fake.distribution import Distribution, float32, mix
 from logitline_protocol.lines import (
     Beam,
@@ -20,6 +21,7 @@ from logitline_protocol.lines import (
     SlotLine,
     Token,
 )
+from logitline_protocol.shared import derived
 
 FINGERPRINT = "fa4e0000"
 VOCAB = 49152
@@ -80,9 +82,10 @@ class FakeModel:
         lines = self.lines(Begin(0, max_new, list(prompt), params))
         return [line.id for line in lines if isinstance(line, Token)]
 
-    def lines(self, begin: Begin) -> list[SlotLine]:
+    def lines(self, begin: Begin, scripted: Sequence[int] = ()) -> list[SlotLine]:
         """All that a cold engine answers."""
-        return [*self.prompt_lines(begin), *(line for step in self.output_steps(begin) for line in step)]
+        steps = self.output_steps(begin, scripted)
+        return [*self.prompt_lines(begin), *(line for step in steps for line in step)]
 
     def prompt_lines(self, begin: Begin) -> Iterator[PromptLogprob]:
         params = begin.params
@@ -97,15 +100,20 @@ class FakeModel:
                 yield PromptLogprob(begin.slot, position, scores)
             state = mix(state, token)
 
-    def output_steps(self, begin: Begin) -> Iterator[list[SlotLine]]:
-        """The lines of each step after the prompt. The last step ends with DONE or ERR."""
-        state = reduce(mix, begin.ids, self._weights)
-        return self._search(begin, state) if begin.params.beams else self._sample(begin, state)
+    def output_steps(self, begin: Begin, scripted: Sequence[int] = ()) -> Iterator[list[SlotLine]]:
+        """The lines of each step after the prompt. The last step ends with DONE or ERR.
 
-    def _sample(self, begin: Begin, state: int) -> Iterator[list[SlotLine]]:
+        A scripted token takes the place of the drawn one unless it is masked. It changes no logprob.
+        """
+        state = reduce(mix, begin.ids, self._weights)
+        return self._search(begin, state) if begin.params.beams else self._sample(begin, state, scripted)
+
+    def _sample(self, begin: Begin, state: int, scripted: Sequence[int]) -> Iterator[list[SlotLine]]:
         params = begin.params
         key = _sampler_key(params, len(begin.ids) - params.resume)
         index = params.resume
+        output = list(begin.ids[len(begin.ids) - index :])
+        bans = derived(params.banned, Bans)
         stopped = index > 0 and begin.ids[-1] in params.stop_ids
         lines: list[SlotLine] = []
         while not stopped and index < begin.max_new:
@@ -113,12 +121,16 @@ class FakeModel:
                 yield lines
             distribution = Distribution(state, self._vocab)
             width = min(params.top_k or _DRAWN_FROM, _DRAWN_FROM) if params.temperature else 1
-            candidates = _unmasked(distribution, params, index, width)
+            masked = {*_held_back(params, index), *(token for ids in bans.after(output) for token in ids)}
+            candidates = _unmasked(distribution, params, masked, width)
             if not candidates:
                 yield [Error(begin.slot, "numeric", "every token is masked")]
                 return
             token = candidates[int(len(candidates) * (mix(state, key) % 2**20 / 2**20) ** 2)]
-            lines = _token_lines(begin, index, token, distribution)
+            if index < len(scripted) and scripted[index] not in masked:
+                token = scripted[index] if not params.allowed or scripted[index] in params.allowed else token
+            output.append(token)
+            lines = _token_lines(begin, index, token, distribution, masked)
             state, index, stopped = mix(state, token), index + 1, token in params.stop_ids
         yield [*lines, Done(begin.slot, "stop" if stopped else "length", index - params.resume)]
 
@@ -138,24 +150,31 @@ class FakeModel:
 
     def _extend(self, path: _Path, params: Params, index: int) -> Iterator[_Path]:
         distribution = Distribution(path.state, self._vocab)
-        for token in _unmasked(distribution, params, index, params.beams):
+        for token in _unmasked(distribution, params, _held_back(params, index), params.beams):
             cumulative = path.cumulative + distribution.scores(token, 0, ()).logprob
             yield _Path(mix(path.state, token), cumulative, (*path.steps, (token, distribution)))
 
 
-def _unmasked(distribution: Distribution, params: Params, index: int, count: int) -> list[int]:
-    masked = params.stop_ids if index < params.min_tokens else ()
+def _held_back(params: Params, index: int) -> tuple[int, ...]:
+    return params.stop_ids if index < params.min_tokens else ()
+
+
+def _unmasked(distribution: Distribution, params: Params, masked: Collection[int], count: int) -> list[int]:
     return list(islice(distribution.best_first(params.allowed, masked), count))
 
 
-def _token_lines(begin: Begin, index: int, token: int, distribution: Distribution) -> list[SlotLine]:
+def _token_lines(
+    begin: Begin, index: int, token: int, distribution: Distribution, masked: Collection[int]
+) -> list[SlotLine]:
     params = begin.params
     if params.logprobs is None:
         return [Token(begin.slot, index, token)]
     pool = []
-    if params.mode == "processed" and (params.allowed or params.top_k or index < params.min_tokens):
+    if params.mode == "processed" and (params.allowed or params.top_k or masked or index < params.min_tokens):
         top_k = 0 if params.beams else params.top_k
-        pool = _unmasked(distribution, params, index, top_k or _LARGEST_POOL)
+        pool = _unmasked(distribution, params, masked, top_k or _LARGEST_POOL)
+        if token not in pool:  # a scripted one, which is then worse than all of these
+            pool[-1] = token
     temperature = 1.0 if params.mode == "raw" else params.temperature
     scores = distribution.scores(token, params.logprobs, params.ids, temperature, pool)
     return [Token(begin.slot, index, token), Logprob(begin.slot, index, scores)]
@@ -173,5 +192,5 @@ def _beam_lines(begin: Begin, paths: list[_Path]) -> list[SlotLine]:
     for number, (path, reason) in enumerate(zip(results, reasons, strict=True)):
         lines.append(Beam(begin.slot, number, score(path), float32(path.cumulative), reason))
         for index, (token, distribution) in enumerate(path.steps):
-            lines += _token_lines(begin, index, token, distribution)
+            lines += _token_lines(begin, index, token, distribution, _held_back(begin.params, index))
     return [*lines, Done(begin.slot, reasons[0], sum(len(path.steps) for path in results))]
