@@ -4,20 +4,24 @@ import codecs
 import json
 import math
 import re
+from functools import cache
 from typing import Any, TypeVar
 
 import msgspec
+from msgspec import inspect
 
+from logitline.dialects.idle import EVERY_ROUTE, Idle
 from logitline.dialects.structure import count_numbers, id_arrays
 from logitline.errors import RequestError
 from logitline.limits import Limits
 
 Schema = TypeVar("Schema")
 
-_IDLE = frozenset({"metadata", "safety_identifier", "service_tier", "store", "user"})
-_IDLE_VALUES: tuple[tuple[str, object], ...] = (("best_of", 1), ("tools", []))
-# These hold the client's own JSON, in which null is a value.
-_OPAQUE = frozenset({"chat_template_kwargs", "custom_params", "data", "json", "schema"})
+# These hold the client's own JSON, in which null is a value. So does `input`, if it is an object.
+_OPAQUE = frozenset(
+    {"arguments", "chat_template_kwargs", "custom_params", "data", "guided_json"}
+    | {"input_schema", "json", "parameters", "schema"}
+)
 _PROMPT_FIELDS = frozenset({"prompt", "input_ids", "query", "items"})
 _FEW_NUMBERS = 16_384  # with more, prompts are read into arrays
 _SEARCHED_BYTES = 2**21  # a larger body is refused quickly instead, with the offset of the fault
@@ -39,12 +43,8 @@ def decode(body: bytes, schema: type[Schema], limits: Limits) -> Schema:
             data, prompts = msgspec.json.decode(body), {}
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise _undecodable(body, error) from None
-    _drop_idle(data)
     _drop_absent(data)
-    try:
-        decoded = msgspec.convert(data, schema, str_keys=True)
-    except msgspec.ValidationError as error:
-        raise _invalid(str(error)) from None
+    decoded = _converted(data, schema)
     for name, ids in prompts.items():
         setattr(decoded, name, ids)
     return decoded
@@ -66,14 +66,66 @@ def _apart_from_prompts(body: bytes, numbers: int, limits: Limits) -> tuple[Any,
     return {name: msgspec.json.decode(value) for name, value in fields.items()}, prompts
 
 
-def _drop_idle(data: Any) -> None:
-    """Clients send these by habit, to any route, and they change nothing."""
-    if type(data) is dict:
-        for key in _IDLE.intersection(data):
-            del data[key]
-        for key, value in _IDLE_VALUES:
-            if data.get(key) == value:
-                del data[key]
+def _converted(data: Any, schema: type[Schema]) -> Schema:
+    try:
+        return msgspec.convert(data, schema, str_keys=True)
+    except msgspec.ValidationError:
+        # Schemas refuse foreign fields, so only a body that may have one pays for this search.
+        _drop_idle(data, _shape(schema), "")
+    try:
+        return msgspec.convert(data, schema, str_keys=True)
+    except msgspec.ValidationError as error:
+        raise _invalid(str(error)) from None
+
+
+def _drop_idle(data: Any, shape: inspect.Type, path: str) -> None:
+    """Raises for a foreign field that asks for something."""
+    match shape, data:
+        case inspect.Metadata(type=inner), _:
+            _drop_idle(data, inner, path)
+        case inspect.UnionType(types=options), _:
+            for option in options:
+                _drop_idle(data, option, path)
+        case inspect.CollectionType(item_type=entries), list():
+            for index, entry in enumerate(data):
+                if type(entry) is dict:
+                    _drop_idle(entry, entries, f"{path}[{index}]")
+        case inspect.StructType(tag=tag), dict() if tag is None or data.get(shape.tag_field, tag) == tag:
+            declared, idle = _fields(shape.cls, not path)
+            for key, value in tuple(data.items()):
+                place = f"{path}.{key}" if path else key
+                if key in declared:
+                    if type(value) in (dict, list):
+                        _drop_idle(value, declared[key], place)
+                elif key in idle:
+                    _check_idle(value, idle[key], place)
+                    del data[key]
+
+
+def _check_idle(value: object, idle: tuple[object, ...], path: str) -> None:
+    if value not in idle:
+        names = " or ".join(
+            json.dumps(each) if isinstance(each, str | float | int | list | dict) else str(each)
+            for each in idle
+        )
+        exception = f", and passes only as {names}" if names else ""
+        raise RequestError(f"`{path}`: This field is not supported{exception}.", param=path)
+
+
+@cache
+def _shape(schema: type) -> inspect.Type:
+    return inspect.type_info(schema)
+
+
+@cache
+def _fields(struct: type, at_top: bool) -> tuple[dict[str, inspect.Type], Idle]:
+    """Those that the struct declares, and the foreign ones that it knows."""
+    shape = _shape(struct)
+    assert isinstance(shape, inspect.StructType)
+    idle = dict(EVERY_ROUTE) if at_top else {}
+    for base in reversed(struct.__mro__):
+        idle |= vars(base).get("idle", {})
+    return {field.encode_name: field.type for field in shape.fields}, idle
 
 
 def _drop_absent(data: Any) -> None:
@@ -82,7 +134,7 @@ def _drop_absent(data: Any) -> None:
         for key, value in tuple(data.items()):
             if value is None or key.startswith("prompt_cache_"):
                 del data[key]
-            elif type(value) in (dict, list) and key not in _OPAQUE:
+            elif (type(value) is list or (type(value) is dict and key != "input")) and key not in _OPAQUE:
                 _drop_absent(value)
     elif type(data) is list and data and type(data[0]) is dict:
         for entry in data:

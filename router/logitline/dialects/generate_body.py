@@ -1,7 +1,7 @@
 """Read a /generate body, whose options may be one for all prompts or one for each."""
 
 from functools import cached_property
-from typing import Annotated, Any, cast
+from typing import Annotated, Any, ClassVar, cast
 
 from msgspec import Meta, Struct, field
 from msgspec.structs import replace
@@ -10,6 +10,7 @@ from logitline.core import Service
 from logitline.core.request import Fields, Item, TextRules
 from logitline.core.validate import check_limit
 from logitline.dialects.call import new_id, new_seed
+from logitline.dialects.idle import GENERATE, SAMPLING_PARAMS, Idle
 from logitline.dialects.prompts import Prompt, Prompts, as_batch, ids_of, is_batch
 from logitline.dialects.sampling import (
     SAMPLING_FIELDS,
@@ -50,6 +51,8 @@ _FIELDS: Fields = {
 
 
 class SamplingParams(Sampling, kw_only=True):
+    idle: ClassVar[Idle] = SAMPLING_PARAMS
+
     max_new_tokens: Count = 128
     min_new_tokens: Count = 0
     no_stop_trim: bool = False
@@ -63,6 +66,8 @@ class SamplingParams(Sampling, kw_only=True):
 
 
 class GenerateBody(Strict, kw_only=True):
+    idle: ClassVar[Idle] = GENERATE
+
     text: str | list[str] | None = None
     input_ids: list[int | list[int]] | None = None
     sampling_params: SamplingParams | list[SamplingParams] = field(default_factory=SamplingParams)

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any, Generic, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Generic, Literal, TypeVar
 
 from msgspec import Meta, Struct
 from msgspec.structs import replace
@@ -14,6 +14,7 @@ from logitline.core.serving import Serving
 from logitline.core.vocabulary import Labels
 from logitline.dialects import prompt_logprobs
 from logitline.dialects.call import Call, new_id, new_seed
+from logitline.dialects.idle import OPENAI_ROUTES, STREAM_OPTIONS, Idle
 from logitline.dialects.prompt_logprobs import PackedLogprobs, PromptEntries
 from logitline.dialects.sampling import (
     SAMPLING_FIELDS,
@@ -42,11 +43,15 @@ _FIELDS: Fields = {
 
 
 class StreamOptions(Strict, kw_only=True):
+    idle: ClassVar[Idle] = STREAM_OPTIONS
+
     include_usage: bool = False
     include_obfuscation: bool = False
 
 
 class OpenAIBody(Sampling, kw_only=True):
+    idle: ClassVar[Idle] = OPENAI_ROUTES
+
     model: str | None = None
     max_tokens: Count | None = None
     min_tokens: Count = 0
@@ -66,7 +71,7 @@ class OpenAIBody(Sampling, kw_only=True):
     custom_logit_processor: str | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
-    best_of: int | None = None
+    best_of: float | None = None
 
 
 class CachedTokens(Struct):
@@ -142,7 +147,7 @@ class OpenAICall(Call):
 
     def __init__(self, service: Service, body: OpenAIBody) -> None:
         service.check_model(body.model)
-        if body.best_of not in (None, body.n):
+        if body.best_of not in (None, 1, body.n):
             raise RequestError("Only 1 or the value of `n` is supported.", param="best_of")
         if body.length_penalty != 1 and not body.use_beam_search:
             raise RequestError("This needs `use_beam_search`.", param="length_penalty")

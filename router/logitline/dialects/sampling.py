@@ -1,13 +1,14 @@
 """The sampling fields that all dialects share."""
 
 from functools import cached_property
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
 from logitline.core import Service
 from logitline.core.request import Fields
+from logitline.dialects.idle import Idle
 from logitline.errors import RequestError
 from logitline_protocol.lines import GrammarKind, Mode, Params
 from logitline_protocol.shared import derived, shared
@@ -43,6 +44,8 @@ SAMPLING_FIELDS: Fields = {
 
 class Strict(Struct, kw_only=True, forbid_unknown_fields=True):
     """The base of all request schemas: a field works, or is refused by name."""
+
+    idle: ClassVar[Idle] = {}  # foreign fields that pass at certain values
 
 
 class Sampling(Strict, kw_only=True, dict=True):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from msgspec import Meta, Struct
 
@@ -13,6 +13,7 @@ from logitline.core.serving import Serving
 from logitline.core.stems import Stems
 from logitline.core.validate import check_ids, check_limit
 from logitline.dialects.call import Call
+from logitline.dialects.idle import SCORE, Idle
 from logitline.dialects.openai import TokenUsage, token_usage
 from logitline.dialects.parts import listed
 from logitline.dialects.prompts import Prompt, Prompts, as_batch
@@ -27,6 +28,8 @@ _FIELDS = {"prompt": "items", "n": "items"} | dict.fromkeys(
 
 
 class ScoreBody(Strict, kw_only=True):
+    idle: ClassVar[Idle] = SCORE
+
     query: Prompt = ""
     items: Prompts
     label_token_ids: Annotated[list[_Label], Meta(min_length=1)]

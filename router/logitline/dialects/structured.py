@@ -1,9 +1,10 @@
 """How the OpenAI routes ask for structured output."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta
 
+from logitline.dialects.idle import STRUCTURED_OUTPUTS, Idle
 from logitline.dialects.sampling import Grammar, Strict, one_grammar
 from logitline.errors import RequestError
 
@@ -42,6 +43,8 @@ ResponseFormat = TextFormat | JsonObjectFormat | JsonSchemaFormat | RegexFormat 
 
 class StructuredOutputs(Strict, kw_only=True):
     """vLLM's spelling."""
+
+    idle: ClassVar[Idle] = STRUCTURED_OUTPUTS
 
     json: dict[str, Any] | str | None = None
     regex: str | None = None
