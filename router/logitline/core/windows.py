@@ -10,6 +10,7 @@ from bisect import bisect_left
 
 from tokenizers import Tokenizer
 
+from logitline.core.cancellation import stop_if_cancelled
 from logitline.errors import RequestError
 
 _WINDOW = 16_384
@@ -38,6 +39,7 @@ class Windows:
 
     def encode(self, text: str, most: int | None = None) -> list[int]:
         """Without special tokens around it. Past `most` tokens, it may raise TooManyTokens."""
+        stop_if_cancelled()
         if len(text) <= self._whole_up_to:
             # Only the batch calls let go of the interpreter lock.
             whole: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
@@ -48,6 +50,7 @@ class Windows:
         start, seam = (near_its_end and self._restart(before, known, len(before))) or (0, 0)
         end, joined = seam, 1
         while True:
+            stop_if_cancelled()
             end = _window_end(text, end)
             ids, starts = self._window(text[start:end], start, seam)
             self._replace_from(seam, ids, starts)

@@ -1,12 +1,12 @@
 """What the HTTP routes and Engine need from a dialect."""
 
-import asyncio
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, Self, TypeVar
 
 from logitline.core import Service
+from logitline.core.cancellation import in_thread
 from logitline.core.request import Delta, Fields, Request, in_dialect
 from logitline.core.serving import Serving
 from logitline.dialects.parts import listed
@@ -68,7 +68,7 @@ class Call(ABC):
 
 
 async def perform(large: bool, work: Callable[..., Result], *arguments: object) -> Result:
-    return await asyncio.to_thread(work, *arguments) if large else work(*arguments)
+    return await in_thread(work, *arguments) if large else work(*arguments)
 
 
 def new_id(prefix: str = "") -> str:
