@@ -17,6 +17,8 @@ class Limits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     max_sequences: Positive = 8192  # prompts times n
     max_stop_strings: Positive = 64
     max_stop_length: Positive = 1024  # characters of one stop string
+    max_bad_words: Positive = 256
+    max_bad_words_length: Positive = 16_384  # characters of all of them
     max_named_ids: Positive = 1024
     max_logprob_values: Positive = 10_000_000  # chosen, top and named values at all positions of a reply
     client_timeout: Annotated[float, Meta(gt=0)] = 60.0  # seconds that a client may stop sending or reading

@@ -23,8 +23,9 @@ class ErrorDetail(Struct):
     code: str | None
 
 
-class ErrorReply(Struct):
+class ErrorReply(Struct, omit_defaults=True):
     error: ErrorDetail
+    detail: str | None = None  # for a route or method that does not exist, what was asked for
 
 
 def as_request_error(error: Exception) -> RequestError:
@@ -41,8 +42,8 @@ def error_reply(error: RequestError) -> ErrorReply:
     return ErrorReply(ErrorDetail(error.message, kind, error.param, error.code))
 
 
-def error_response(error: RequestError) -> web.Response:
-    body = msgspec.json.encode(error_reply(error))
+def error_response(error: RequestError, detail: str | None = None) -> web.Response:
+    body = msgspec.json.encode(ErrorReply(error_reply(error).error, detail))
     response = web.Response(body=body, status=error.status, content_type="application/json")
     if error.retry_after is not None:
         response.headers["Retry-After"] = str(math.ceil(error.retry_after))
@@ -57,7 +58,9 @@ async def json_errors(request: web.Request, handler: Handler) -> web.StreamRespo
         return await handler(request)
     except web.HTTPError as error:
         message = f"{error.reason}. GET /openapi.json lists the routes."
-        response = error_response(RequestError(message, status=error.status))
+        # The message is the released one, so the path has a key of its own.
+        detail = f"This server has no route {request.method} {request.rel_url.raw_path[:200]!a}."
+        response = error_response(RequestError(message, status=error.status), detail)
         if "Allow" in error.headers:
             response.headers["Allow"] = error.headers["Allow"]
         return response

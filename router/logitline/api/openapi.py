@@ -1,5 +1,6 @@
 """GET /openapi.json, generated from the routes' msgspec schemas."""
 
+import re
 from importlib.metadata import version
 from typing import Any
 
@@ -9,6 +10,8 @@ from aiohttp import web
 from logitline.api.failures import ErrorReply
 from logitline.api.routes import ROUTES, Route
 from logitline.api.wire import json_response
+
+_VARIABLE = re.compile(r"\{(\w+)[^}]*\}")  # in a path, with aiohttp's pattern after its name
 
 
 async def openapi(_: web.Request) -> web.Response:
@@ -29,10 +32,13 @@ def document() -> dict[str, Any]:
             "title": "logitline",
             "version": version("logitline"),
             "description": "In a request, a null field counts as absent. These pass and change nothing: "
-            "user, metadata, store, service_tier, safety_identifier and prompt_cache_*.",
+            "user, metadata, store, service_tier, safety_identifier and prompt_cache_*. "
+            "So do the other fields of OpenAI, vLLM and SGLang, at values that ask for nothing.",
         },
         "paths": {
-            route.path: {method.lower(): _operation(route, contents) for method in route.methods}
+            _VARIABLE.sub(r"{\1}", route.path): {
+                method.lower(): _operation(route, contents) for method in route.methods
+            }
             for route in ROUTES
         },
         "components": {
@@ -53,6 +59,10 @@ def _operation(route: Route, contents: dict[Any, dict[str, Any]]) -> dict[str, A
             "default": {"description": "An error", "content": contents[ErrorReply]},
         },
     }
+    if names := _VARIABLE.findall(route.path):
+        operation["parameters"] = [
+            {"name": name, "in": "path", "required": True, "schema": {"type": "string"}} for name in names
+        ]
     if route.body is not None:
         operation["requestBody"] = {"required": True, "content": contents[route.body]}
     if route.access != "open":

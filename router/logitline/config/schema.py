@@ -99,13 +99,14 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     model: Text = DEFAULT_MODEL
     revision: Text | None = None
     tokenizer: Text | None = None
-    served_model_name: Text | None = None
+    served_model_name: Text | Annotated[tuple[Text, ...], Meta(min_length=1)] | None = None
     host: Text = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65_535)] = 8000
     api_key: Text | None = None
     admin_key: Text | None = None
     worker_key: Text | None = None
     logprobs_mode: Mode | None = None  # None leaves each dialect its own default
+    sampling_defaults: Literal["openai", "model"] = "openai"
     response_template: Text | None = None
     separate_reasoning: bool | None = None
     template_date: date | None = None
@@ -120,6 +121,12 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         for name in self.processors:
             if not re.fullmatch(r"[\w.-]+", name, re.ASCII):
                 raise ValueError(f"the processor name {name!r} may have only letters, digits, _, . and -")
+
+    @property
+    def model_names(self) -> tuple[str, ...]:
+        """The first is that of a request that names none."""
+        names = self.served_model_name or self.model
+        return (names,) if isinstance(names, str) else names
 
     def __repr__(self) -> str:
         # Tracebacks and debuggers print this, so it leaves the keys out.

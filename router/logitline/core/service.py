@@ -1,5 +1,6 @@
 """The router without HTTP: what the dialects need to know, and the way to the fleet."""
 
+import random
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -8,11 +9,12 @@ from logitline.config import Config
 from logitline.core import validate
 from logitline.core.control import MARK, MarkedEncoder
 from logitline.core.request import Fields, Item, Request, in_dialect
+from logitline.core.sampling_defaults import NEUTRAL, SamplingDefaults, read_sampling_defaults
 from logitline.core.serving import Serving
 from logitline.core.stops import stops_of
 from logitline.core.tokenizer import load_tokenizer
 from logitline.core.windows import TooManyTokens, Windows
-from logitline.errors import RequestError
+from logitline.errors import RequestError, StartupError
 from logitline.fleet import Fleet
 from logitline_protocol.lines import Ready
 
@@ -30,6 +32,10 @@ class Service:
             config.model, config.revision, config.tokenizer, config.response_template, config.template_date
         )
         self._running: set[Serving] = set()
+        self.seeds: random.Random = random.SystemRandom()
+        self._checkpoint_defaults: SamplingDefaults | None = None
+        if config.sampling_defaults == "model":
+            self._checkpoint_defaults = read_sampling_defaults(config.model, config.revision)
 
     async def introduce_tokenizer(self) -> None:
         """From now on the fleet refuses replicas with another vocabulary."""
@@ -42,7 +48,19 @@ class Service:
 
     @property
     def model_name(self) -> str:
-        return self.config.served_model_name or self.config.model
+        return self.config.model_names[0]
+
+    @property
+    def sampling_defaults(self) -> SamplingDefaults:
+        config = self.config
+        if config.sampling_defaults != "model":
+            return NEUTRAL
+        if self._checkpoint_defaults is None:  # an edit of the config has asked for them
+            try:
+                self._checkpoint_defaults = read_sampling_defaults(config.model, config.revision)
+            except StartupError as error:
+                raise RequestError(f"{error}.", status=503, code="unavailable") from None
+        return self._checkpoint_defaults
 
     @property
     def declared(self) -> Ready:
@@ -51,19 +69,29 @@ class Service:
             raise RequestError("The model is still loading.", status=503, code="starting", retry_after=1)
         return declared
 
+    def new_seed(self) -> int:
+        """Below 2^53, so that JavaScript can send it back."""
+        return self.seeds.getrandbits(53)
+
     def end_ids(self) -> tuple[int, ...]:
         """A config may keep a default end-of-sequence id that its own vocabulary does not reach."""
         vocab = self.declared.vocab
         return tuple(token for token in self.tokenizer.end_ids if 0 <= token < vocab)
 
-    def check_model(self, name: str | None) -> None:
-        if name not in (None, self.model_name, self.config.model):
-            raise RequestError(
-                f"`model`: this server has `{self.model_name}`, not `{str(name)[:200]}`.",
-                param="model",
-                status=404,
-                code="model_not_found",
-            )
+    def check_model(self, name: str | None) -> str:
+        """Gives the name for the reply."""
+        config = self.config
+        names = config.model_names
+        if name in names:
+            return name
+        if name is None or name == config.model:
+            return names[0]
+        raise RequestError(
+            f"`model`: this server has `{'`, `'.join(names)}`, not `{name[:200]}`.",
+            param="model",
+            status=404,
+            code="model_not_found",
+        )
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return self._bounded(len(text), partial(self.tokenizer.encode, text, add_special_tokens))

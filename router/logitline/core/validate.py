@@ -129,6 +129,7 @@ def _check_beams(params: Params, max_new: int) -> None:
         "presence_penalty": params.presence_penalty != 0,
         "bias": params.bias,
         "allowed": params.allowed,
+        "banned": params.banned,
         "processor": params.processor,
         "grammar": params.grammar_kind,
         "mode": params.mode != "raw",

@@ -78,8 +78,3 @@ def new_id(prefix: str = "") -> str:
 def new_weight_version(given: str | int | None) -> str:
     """Weights without a name get one, since replies from different weights must not share a version."""
     return new_id()[:12] if given is None else str(given)
-
-
-def new_seed() -> int:
-    """Below 2^53, so that JavaScript can send it back."""
-    return secrets.randbits(53)

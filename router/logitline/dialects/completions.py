@@ -1,6 +1,6 @@
 """POST /v1/completions."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from msgspec import Struct
@@ -69,11 +69,16 @@ class CompletionCall(OpenAICall):
         prompt_top = body.prompt_logprobs
         if body.echo and self._top is not None:
             prompt_top = max(prompt_top or 0, self._top)
-        prompt_ids = [ids_of(service, prompt, body.add_special_tokens) for prompt in prompts]
         max_new = _DEFAULT_MAX_TOKENS if body.max_tokens is None else body.max_tokens
+        truncation = self._truncation(max_new)
+        prompt_ids = [ids_of(service, prompt, body.add_special_tokens, truncation) for prompt in prompts]
         self._make_request(prompt_ids, max_new, self._top, prompt_top, body.echo)
         self._seeds_differ = len({item.params.seed for item in self.request.items}) > 1
-        self._echoed = prompts if body.echo else []
+        self._echoed: Sequence[str | Sequence[int]] = prompts if body.echo else []
+        if body.echo and truncation:
+            # Of a text that may have been cut, only the ids say what is left.
+            pairs = zip(prompts, prompt_ids, strict=True)
+            self._echoed = [prompt if len(ids) < truncation.length else ids for prompt, ids in pairs]
         self._add_special_tokens = body.add_special_tokens
         self._latest_echo: tuple[int, str, list[int]] | None = None  # the choices of a prompt come together
         self._echo_lengths: dict[int, int] = {}

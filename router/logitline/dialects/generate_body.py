@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from logitline.core import Service
 from logitline.core.request import Fields, Item, TextRules
 from logitline.core.validate import check_limit
-from logitline.dialects.call import new_id, new_seed
+from logitline.dialects.call import new_id
 from logitline.dialects.idle import GENERATE, SAMPLING_PARAMS, Idle
 from logitline.dialects.prompts import Prompt, Prompts, as_batch, ids_of, is_batch
 from logitline.dialects.sampling import (
@@ -58,11 +58,19 @@ class SamplingParams(Sampling, kw_only=True):
     no_stop_trim: bool = False
     json_schema: str | None = None
     regex: str | None = None
+    ebnf: str | None = None
     sampling_seed: Seed | None = None
 
     @cached_property
     def grammar(self) -> Grammar | None:
-        return one_grammar("regex", self.json_schema, self.regex)
+        # The release served a lone empty regex as the pattern of an empty reply, and that stays.
+        alone = self.json_schema is None and self.ebnf is None and not self.ignore_eos
+        regex = self.regex if self.regex or alone else None
+        return one_grammar(self.grammar_field, self.json_schema or None, regex, rules=self.ebnf)
+
+    @property
+    def grammar_field(self) -> str:
+        return "ebnf" if self.ebnf else "json_schema" if self.json_schema and not self.regex else "regex"
 
 
 class GenerateBody(Strict, kw_only=True):
@@ -93,8 +101,11 @@ class GenerateBody(Strict, kw_only=True):
         names = {**_FIELDS, "prompt": "text" if self.input_ids is None else "input_ids"}
         if self.top_logprobs_num:
             names["logprobs"] = "top_logprobs_num"
-        if getattr(self.sampling_params, "regex", None) is not None:
-            names["grammar"] = names["grammar_kind"] = "regex"
+        given = self.sampling_params if isinstance(self.sampling_params, list) else [self.sampling_params]
+        if first := next(
+            (each for each in given if (each.ebnf, each.regex, each.json_schema) != (None,) * 3), None
+        ):
+            names["grammar"] = names["grammar_kind"] = first.grammar_field
         return names
 
     def per_prompt_options(self) -> dict[str, list[Any]]:
@@ -181,7 +192,7 @@ def _row(service: Service, body: Any) -> Row:
         raise RequestError(f"{start} is past the prompt's {len(ids)} tokens.", param="logprob_start_len")
     scores_prompt = start + 1 < len(ids)
     # Trainers repeat a prompt in one batch and expect different samples, so each gets its own seed.
-    seed = new_seed() if sampling.sampling_seed is None else sampling.sampling_seed
+    seed = service.new_seed() if sampling.sampling_seed is None else sampling.sampling_seed
     params = sampling.params(
         service,
         seed=seed,

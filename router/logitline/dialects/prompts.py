@@ -1,7 +1,9 @@
 """A field that holds one prompt or a batch, as text or as ids."""
 
 from collections.abc import Sequence
-from typing import cast
+from typing import Literal, cast
+
+from msgspec import Struct
 
 from logitline.core import Service
 from logitline.errors import RequestError
@@ -25,7 +27,23 @@ def as_batch(prompts: Prompts) -> list[Prompt]:
     return cast(list[Prompt], prompts if is_batch(prompts) else [prompts])
 
 
-def ids_of(service: Service, prompt: Prompt, add_special_tokens: bool = True) -> Sequence[int]:
+class Truncation(Struct, frozen=True):
+    length: int
+    side: Literal["left", "right"]  # the one that is cut off
+
+    def apply(self, ids: Sequence[int]) -> Sequence[int]:
+        if len(ids) <= self.length:
+            return ids
+        return ids[-self.length :] if self.side == "left" else ids[: self.length]
+
+
+def ids_of(
+    service: Service, prompt: Prompt, add_special_tokens: bool = True, truncation: Truncation | None = None
+) -> Sequence[int]:
     """For one prompt of what may be a large batch."""
-    ids = service.prompt_ids(prompt, add_special_tokens)
-    return compact_ids(ids) if isinstance(prompt, str) else ids
+    ids = service.encode(prompt, add_special_tokens) if isinstance(prompt, str) else prompt
+    kept = service.prompt_ids(truncation.apply(ids) if truncation else ids)
+    if not isinstance(prompt, str):
+        return kept
+    service.check_tokens(kept)
+    return compact_ids(kept)

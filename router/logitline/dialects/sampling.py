@@ -1,5 +1,6 @@
 """The sampling fields that all dialects share."""
 
+import re
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -8,6 +9,7 @@ from msgspec import Meta, Struct
 
 from logitline.core import Service
 from logitline.core.request import Fields
+from logitline.core.sampling_defaults import NEUTRAL, RepetitionPenalty, Share, Temperature, TopK
 from logitline.dialects.idle import Idle
 from logitline.errors import RequestError
 from logitline_protocol.lines import GrammarKind, Mode, Params
@@ -21,6 +23,7 @@ Grammar = tuple[GrammarKind, str]
 
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _Stop = Annotated[str, Meta(min_length=1)]
+_EBNF_RULE = re.compile(r"^[ \t]*+[\w-]++\s*+::=", re.MULTILINE)
 _MODES: dict[ModeName, Mode] = {
     "raw": "raw",
     "scaled": "scaled",
@@ -31,6 +34,7 @@ _MODES: dict[ModeName, Mode] = {
 
 SAMPLING_FIELDS: Fields = {
     "allowed": "allowed_token_ids",
+    "banned": "bad_words",
     "bias": "logit_bias",
     "mode": "logprobs_mode",
     "prompt_mode": "logprobs_mode",
@@ -52,11 +56,12 @@ class Sampling(Strict, kw_only=True, dict=True):
     """All prompts of a batch may have the same one, so it prepares each large value once."""
 
     n: Annotated[int, Meta(ge=1, lt=2**31)] = 1
-    temperature: Annotated[float, Meta(ge=0, le=1e6)] = 1.0
-    top_k: Annotated[int, Meta(ge=-1, lt=2**31)] = 0
-    top_p: Annotated[float, Meta(ge=0, le=1)] = 1.0
-    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
-    repetition_penalty: Annotated[float, Meta(ge=1e-3, le=1e3)] = 1.0
+    # For these five, None is the server's default.
+    temperature: Temperature | None = None
+    top_k: TopK | None = None
+    top_p: Share | None = None
+    min_p: Share | None = None
+    repetition_penalty: RepetitionPenalty | None = None
     frequency_penalty: _Penalty = 0.0
     presence_penalty: _Penalty = 0.0
     logit_bias: dict[int, Annotated[float, Meta(ge=-1e30, le=1e30)]] = {}
@@ -108,13 +113,17 @@ class Sampling(Strict, kw_only=True, dict=True):
         stop_ids = () if self.ignore_eos else service.end_ids()
         if self.stop_token_ids:
             stop_ids = derived(self._stop_ids, _after, stop_ids)
+        # A search draws nothing, and would refuse the checkpoint's filters.
+        default = NEUTRAL if others.get("beams") else service.sampling_defaults
+        top_k = default.top_k if self.top_k is None else self.top_k
+        top_p = default.top_p if self.top_p is None else self.top_p
         return Params(
             seed=seed % 2**64,
-            temperature=self.temperature,
-            top_k=max(self.top_k, 0) if self.top_p else 1,
-            top_p=self.top_p or 1.0,
-            min_p=self.min_p,
-            repetition_penalty=self.repetition_penalty,
+            temperature=default.temperature if self.temperature is None else self.temperature,
+            top_k=max(top_k, 0) if top_p else 1,
+            top_p=top_p or 1.0,
+            min_p=default.min_p if self.min_p is None else self.min_p,
+            repetition_penalty=self.repetition_penalty or default.repetition_penalty,
             frequency_penalty=self.frequency_penalty,
             presence_penalty=self.presence_penalty,
             bias=self._bias,
@@ -144,9 +153,15 @@ def one_grammar(
     schema: dict[str, Any] | str | None = None,
     regex: str | None = None,
     choices: list[str] | None = None,
+    rules: str | None = None,
 ) -> Grammar | None:
+    """`rules` are in EBNF or Lark."""
     given: dict[GrammarKind, object] = {"json_schema": schema, "regex": regex, "choice": choices}
+    if rules:
+        given["ebnf" if _EBNF_RULE.search(rules) else "lark"] = rules
     grammars = [(kind, shared(json_text(source))) for kind, source in given.items() if source is not None]
     if len(grammars) > 1:
-        raise RequestError("Give only one of a JSON schema, a regex and a list of choices.", param=field)
+        raise RequestError(
+            "Give only one of a JSON schema, a regex, a list of choices and a grammar.", param=field
+        )
     return grammars[0] if grammars else None

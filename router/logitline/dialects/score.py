@@ -37,6 +37,9 @@ class ScoreBody(Strict, kw_only=True):
     apply_softmax: bool = False
     cache_salt: Name = ""
     model: str | None = None
+    # Two names for what /abort_request takes.
+    request_id: Name = ""
+    rid: Name = ""
 
 
 class ScoreReply(Struct):
@@ -54,7 +57,9 @@ class ScoreCall(Call):
     multiplies_body = True
 
     def __init__(self, service: Service, body: ScoreBody) -> None:
-        service.check_model(body.model)
+        self._model = service.check_model(body.model)
+        if body.rid and body.request_id:
+            raise RequestError("This cannot be combined with `request_id`.", param="rid")
         limits = service.config.limits
         items = as_batch(body.items)
         labels = [(label,) if isinstance(label, int) else tuple(label) for label in body.label_token_ids]
@@ -66,11 +71,12 @@ class ScoreCall(Call):
         check_limit(len(items) * self._labels.sequences, limits, "max_sequences", "items")
         self._shape = len(items), len(labels)
         self._softmax = body.apply_softmax
-        self._model = service.model_name
         prompts = _prompts(service, body.query, items, body.item_first)
         self.request = service.make_request(
             [item for ids in prompts for item in self._labels.items(ids)], _FIELDS
         )
+        for item in self.request.items:
+            item.name = body.rid or body.request_id
 
     @staticmethod
     def fields(body: ScoreBody) -> Fields:

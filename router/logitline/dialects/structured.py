@@ -1,14 +1,16 @@
 """How the OpenAI routes ask for structured output."""
 
+from operator import attrgetter
 from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta
 
 from logitline.dialects.idle import STRUCTURED_OUTPUTS, Idle
-from logitline.dialects.sampling import Grammar, Strict, one_grammar
+from logitline.dialects.sampling import Grammar, Sampling, Strict, one_grammar
 from logitline.errors import RequestError
 
 _Choices = Annotated[list[str], Meta(min_length=1)]
+_ANY_OBJECT = {"type": "object"}
 
 
 class NamedSchema(Strict, kw_only=True):
@@ -49,16 +51,73 @@ class StructuredOutputs(Strict, kw_only=True):
     json: dict[str, Any] | str | None = None
     regex: str | None = None
     choice: _Choices | None = None
+    grammar: str = ""
+    json_object: bool = False
 
 
-def requested_grammar(form: ResponseFormat | None, outputs: StructuredOutputs | None) -> Grammar | None:
-    if outputs is not None:
-        if not isinstance(form, TextFormat | None):
-            raise RequestError("This cannot be combined with `response_format`.", param="structured_outputs")
-        return one_grammar("structured_outputs", outputs.json, outputs.regex, outputs.choice)
+class StructuredSampling(Sampling, kw_only=True):
+    """The fields that can give a grammar. An empty text or list gives none."""
+
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    # vLLM's older spelling
+    guided_json: dict[str, Any] | str | None = None
+    guided_regex: str = ""
+    guided_choice: list[str] | None = None
+    guided_grammar: str = ""
+    # SGLang's
+    json_schema: str = ""
+    regex: str = ""
+    ebnf: str = ""
+
+
+# Which argument of `one_grammar` each is.
+_SHORTHANDS = {
+    "guided_json": "schema",
+    "guided_regex": "regex",
+    "guided_choice": "choices",
+    "guided_grammar": "rules",
+    "json_schema": "schema",
+    "regex": "regex",
+    "ebnf": "rules",
+}
+_FIELDS = ("response_format", "structured_outputs", *_SHORTHANDS)
+_values = attrgetter(*_FIELDS)
+_NOTHING_GIVEN = _values(StructuredSampling())
+
+
+def grammar_fields(body: StructuredSampling) -> list[str]:
+    """Those that ask for a grammar."""
+    if (values := _values(body)) == _NOTHING_GIVEN:
+        return []
+    absent = (None, "", [], TextFormat(), StructuredOutputs())
+    return [name for name, value in zip(_FIELDS, values, strict=True) if value not in absent]
+
+
+def requested_grammar(body: StructuredSampling) -> Grammar | None:
+    if not (given := grammar_fields(body)):
+        return None
+    field, value = given[-1], getattr(body, given[-1])
+    if len(given) > 1:
+        raise RequestError(f"This cannot be combined with `{given[0]}`.", param=field)
+    if field in _SHORTHANDS:
+        return one_grammar(field, **{_SHORTHANDS[field]: value})
+    return _of_outputs(value) if isinstance(value, StructuredOutputs) else _of_format(value)
+
+
+def _of_outputs(outputs: StructuredOutputs) -> Grammar | None:
+    field, schema = "structured_outputs", None if outputs.json == "" else outputs.json
+    if outputs.json_object:
+        if schema is not None:
+            raise RequestError("Give only one of `json` and `json_object`.", param=field)
+        schema = _ANY_OBJECT
+    return one_grammar(field, schema, outputs.regex, outputs.choice, outputs.grammar)
+
+
+def _of_format(form: ResponseFormat) -> Grammar | None:
     match form:
         case JsonObjectFormat():
-            return one_grammar("response_format", schema={"type": "object"})
+            return one_grammar("response_format", schema=_ANY_OBJECT)
         case JsonSchemaFormat():
             return one_grammar("response_format", schema=form.json_schema.schema)
         case RegexFormat():

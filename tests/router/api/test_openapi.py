@@ -7,7 +7,7 @@ from logitline.api.routes import ROUTES
 
 def test_the_document_has_every_route_with_its_fields(api):
     document = api.ok("/openapi.json")
-    assert set(document["paths"]) == {route.path for route in ROUTES}
+    assert set(document["paths"]) == {route.path.replace(":.+", "") for route in ROUTES}
     completion = document["components"]["schemas"]["CompletionBody"]
     assert (completion["required"], completion["properties"]["top_p"]["maximum"]) == (["prompt"], 1)
 
