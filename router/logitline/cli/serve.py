@@ -15,6 +15,10 @@ def _local(text: str, **options: Any) -> Any:
     return typer.Option(help=text, rich_help_panel="Local workers", **options)
 
 
+def _chat(text: str, **options: Any) -> Any:
+    return typer.Option(help=text, rich_help_panel="Chat", **options)
+
+
 def serve(
     model: Annotated[
         str | None, typer.Argument(help="A Hugging Face name or a folder.", show_default=DEFAULT_MODEL)
@@ -26,6 +30,9 @@ def serve(
     host: Annotated[str | None, typer.Option(help="The address to bind.", show_default="127.0.0.1")] = None,
     port: Annotated[int | None, typer.Option(help="0 takes a free port.", show_default="8000")] = None,
     served_model_name: Annotated[str | None, typer.Option(help="The model's name in the API.")] = None,
+    model_alias: Annotated[
+        list[str] | None, typer.Option(help="A further name in the API. Repeatable.", metavar="NAME")
+    ] = None,
     api_key: Annotated[
         str | None, typer.Option(help="Require this bearer token. Prefer LOGITLINE_API_KEY.")
     ] = None,
@@ -51,17 +58,34 @@ def serve(
     tokenizer: Annotated[
         str | None, typer.Option(help="Take the tokenizer and chat template from this name or folder.")
     ] = None,
+    sampling_defaults: Annotated[
+        Literal["openai", "model"] | None,
+        typer.Option(help="model takes them from generation_config.json.", show_default="openai"),
+    ] = None,
+    response_template: Annotated[
+        str | None,
+        _chat("How replies mark calls and reasoning: a format or a JSON file.", metavar="NAME|FILE"),
+    ] = None,
+    separate_reasoning: Annotated[
+        bool | None, _chat("Whether reasoning gets its own field by default.")
+    ] = None,
+    template_date: Annotated[str | None, _chat("The chat template's today.", metavar="YYYY-MM-DD")] = None,
 ) -> None:
     """Serve a model over HTTP, on workers that this command starts or that a config file names."""
     top = _given(model=model, host=host, port=port, served_model_name=served_model_name)
     top |= _given(api_key=api_key, admin_key=admin_key, revision=revision, tokenizer=tokenizer)
+    top |= _given(sampling_defaults=sampling_defaults, response_template=response_template)
+    top |= _given(separate_reasoning=separate_reasoning, template_date=template_date)
     local = _given(count=replicas, threads=threads, slots=slots, context=context, kv_tokens=kv_tokens)
     local |= _given(device=device, gpus=gpus and _gpu_list(gpus), dtype=dtype)
     processors = dict(map(_processor, processor or ()))
 
     def read() -> Config:
         base = Config() if config is None else load_config(config)
-        return with_environment(overridden(base, top, local, processors))
+        merged = overridden(base, top, local, processors)
+        if model_alias:
+            merged = overridden(merged, {"served_model_name": [*merged.model_names, *model_alias]}, {}, {})
+        return with_environment(merged)
 
     from logitline.server import run
 

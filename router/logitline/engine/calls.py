@@ -70,7 +70,11 @@ async def complete_all(service: Service, calls: list[GenerateCall], advance: Cal
 async def stream(service: Service, call: Call) -> AsyncGenerator[list[Any], None]:
     with service.start(call.request) as serving:
         async for deltas in serving.stream():
-            yield [to_builtins(chunk) for chunk in call.chunks(deltas, serving)]
+            # An empty list would end the stream.
+            if chunks := [to_builtins(chunk) for chunk in call.chunks(deltas, serving)]:
+                yield chunks
+        if last := call.last_chunks(serving):
+            yield [to_builtins(chunk) for chunk in last]
 
 
 def _window(service: Service, calls: list[GenerateCall]) -> int:

@@ -1,16 +1,19 @@
 """The offline Engine: SGLang's Python interface, with the same bits as the server."""
 
-import asyncio
 import os
+import random
 import tempfile
 import weakref
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import ExitStack, aclosing, nullcontext
+from datetime import date
 from pathlib import Path
 from typing import Any, Self
 
 from logitline.config import Config
+from logitline.core.cancellation import in_thread
 from logitline.dialects.call import Call, new_weight_version
+from logitline.dialects.chat import ChatCall
 from logitline.dialects.decisions import DecisionCall
 from logitline.dialects.generate import GenerateCall
 from logitline.dialects.generate_body import GenerateBody
@@ -19,6 +22,7 @@ from logitline.dialects.tokenize import TokenizeBody, tokenize
 from logitline.engine import calls
 from logitline.engine.runtime import Runtime
 from logitline.engine.settings import Processors, engine_config, processor_specs
+from logitline.engine.sglang_arguments import worker_keys
 from logitline.errors import StartupError
 from logitline.progress import counting
 
@@ -27,7 +31,8 @@ class Engine:
     """Starts workers and waits until they are ready, or raises StartupError. A bad call raises RequestError.
 
     `processors` is a list of classes, or maps names to classes or to "module:Class". `config` is a config
-    file. `workers` are keys of its [[replicas]] table, such as threads, slots, context, device and dtype.
+    file. `workers` are keys of its [[replicas]] table, such as threads, slots, context, device and dtype, or
+    arguments of SGLang's Engine.
     """
 
     def __init__(
@@ -42,20 +47,37 @@ class Engine:
         logprobs_mode: str | None = None,
         config: Config | str | os.PathLike[str] | None = None,
         progress: bool = True,
+        random_seed: int | None = None,
+        served_model_name: str | Sequence[str] | None = None,
+        sampling_defaults: str | None = None,
+        response_template: str | os.PathLike[str] | None = None,
+        separate_reasoning: bool | None = None,
+        template_date: date | str | None = None,
         **workers: Any,
     ) -> None:
         if tokenizer is not None and tokenizer_path is not None:
             raise StartupError("`tokenizer_path` is another name for `tokenizer`: give only one")
         tokenizer = tokenizer_path if tokenizer is None else tokenizer
+        if not isinstance(random_seed, int | None):
+            raise StartupError(f"`random_seed` takes a whole number, not {random_seed!r}")
+        workers = worker_keys({"count": replicas, **workers})
         self._progress = progress
         with ExitStack() as resources:
             folder = Path(resources.enter_context(tempfile.TemporaryDirectory(prefix="logitline-")))
-            settings = {"model": model_path and os.fspath(model_path), "logprobs_mode": logprobs_mode}
+            settings: dict[str, Any] = {
+                "model": model_path and os.fspath(model_path),
+                "logprobs_mode": logprobs_mode,
+            }
             settings |= {"revision": revision, "tokenizer": tokenizer and os.fspath(tokenizer)}
+            settings |= {"served_model_name": served_model_name, "sampling_defaults": sampling_defaults}
+            settings |= {"separate_reasoning": separate_reasoning, "template_date": template_date}
+            settings["response_template"] = response_template and os.fspath(response_template)
             specs = processor_specs(processors, folder)
-            self._runtime = Runtime(engine_config(config, settings, {"count": replicas, **workers}, specs))
+            self._runtime = Runtime(engine_config(config, settings, workers, specs))
             resources.callback(self._runtime.close)
             self._service = self._runtime.service
+            if random_seed is not None:
+                self._service.seeds = random.Random(random_seed)
             self._finalize = weakref.finalize(self, resources.pop_all().close)
 
     def __enter__(self) -> Self:
@@ -83,9 +105,21 @@ class Engine:
         """As `generate`. With `stream`, awaiting it gives an asynchronous iterator."""
         body = self._generate_body(prompt, sampling_params, input_ids, options)
         if body.stream:
-            return self._stream_async(await asyncio.to_thread(GenerateCall.read, self._service, body))
-        batch = await asyncio.to_thread(calls.split_generate, self._service, body)
+            return self._stream_async(await in_thread(GenerateCall.read, self._service, body))
+        batch = await in_thread(calls.split_generate, self._service, body)
         return await self._runtime.run_async(self._generate(body, batch))
+
+    def chat(self, messages: Any, tools: Any = None, **options: Any) -> Any:
+        """Takes the fields of POST /v1/chat/completions. Gives its reply, or with `stream` an iterator."""
+        call = self._read(ChatCall, {"messages": messages, "tools": tools, **options})
+        return self._stream(call) if call.stream else self._runtime.run(calls.complete(self._service, call))
+
+    async def async_chat(self, messages: Any, tools: Any = None, **options: Any) -> Any:
+        """As `chat`. With `stream`, awaiting it gives an asynchronous iterator."""
+        call = await in_thread(self._read, ChatCall, {"messages": messages, "tools": tools, **options})
+        if call.stream:
+            return self._stream_async(call)
+        return await self._runtime.run_async(calls.complete(self._service, call))
 
     def score(self, query: Any, items: Any, label_token_ids: Any, **options: Any) -> Any:
         """Takes the fields of POST /v1/score, and gives its `scores`."""
@@ -139,6 +173,8 @@ class Engine:
             async for chunk in chunks:
                 yield chunk
 
+    def _read(self, dialect: type[Call], fields: dict[str, Any]) -> Call:
+        return dialect.read(self._service, calls.read_body(self._service, dialect.schema, fields))
+
     def _complete(self, dialect: type[Call], fields: dict[str, Any]) -> Any:
-        call = dialect.read(self._service, calls.read_body(self._service, dialect.schema, fields))
-        return self._runtime.run(calls.complete(self._service, call))
+        return self._runtime.run(calls.complete(self._service, self._read(dialect, fields)))
