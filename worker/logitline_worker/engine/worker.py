@@ -25,7 +25,9 @@ from logitline_worker.scheduling.memory import Memory
 from logitline_worker.scheduling.plan import Budget, Work
 from logitline_worker.scheduling.scheduler import Scheduler
 
-_FEATURES: frozenset[Feature] = frozenset({"exact", "prompt", "ids", "beams", "flush", "load", "share"})
+_FEATURES: frozenset[Feature] = frozenset(
+    {"exact", "prompt", "ids", "beams", "flush", "load", "share", "banned"}
+)
 # A step waits for masks as long as the last one computed, within these bounds, and then goes on without.
 _LEAST_PATIENCE, _MOST_PATIENCE = 0.01, 0.2
 

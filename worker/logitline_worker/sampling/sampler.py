@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from logitline_protocol.bans import Bans
 from logitline_protocol.lines import Params
 from logitline_protocol.shared import derived
 from logitline_worker.backends.picks import EDIT
@@ -40,6 +41,8 @@ class Sampler:
         self._stop_ids: frozenset[int] = derived(params.stop_ids, frozenset)
         held_back = params.stop_ids and params.min_tokens
         self._not_stopping = derived(params.stop_ids, _all_but, vocabulary) if held_back else None
+        self._bans = derived(params.banned, Bans) if params.banned else None
+        self._vocabulary = vocabulary
         dense = len(params.bias) > _MOST_BIAS_EDITS
         self._bias = derived(params.bias, _dense_bias, vocabulary) if dense else None
         self._counts_output = (
@@ -74,7 +77,9 @@ class Sampler:
 
     def _draw(self, output: list[int], digest: bytes, mask: Mask | None) -> Draw:
         too_early = len(output) < self._params.min_tokens
-        for other in (self._allowed, self._not_stopping if too_early else None):
+        banned = self._bans.after(output) if self._bans else ()
+        unbanned = (derived(ids, _all_but, self._vocabulary) for ids in banned)
+        for other in (self._allowed, self._not_stopping if too_early else None, *unbanned):
             if other is not None:
                 mask = other if mask is None else mask & other
         processor = partial(self._processor, self._prompt, output) if self._processor else None
