@@ -161,7 +161,7 @@ class Worker:
             vocab=self._runner.decoder.vocab_size,
             logprobs="all",
             max_top=MAX_TOP,
-            features=_FEATURES | {"grammar"} if self._vocabulary else _FEATURES,
+            features=_FEATURES | {"grammar", "lark"} if self._vocabulary else _FEATURES,
             processors=frozenset(self._settings.processors),
             fingerprint=self._runner.fingerprint,
             model=model,

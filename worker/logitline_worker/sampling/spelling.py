@@ -11,6 +11,7 @@ from logitline_protocol.vocabulary import token_bytes
 class Spelling(NamedTuple):
     texts: dict[Specials, list[bytes]]  # what each id adds to a reply, for each way to treat special tokens
     specials: dict[str, int]
+    added: dict[str, int]  # the special tokens too
 
 
 def read_spelling(tokenizer_json: str, size: int) -> Spelling:
@@ -26,4 +27,6 @@ def read_spelling(tokenizer_json: str, size: int) -> Spelling:
     plain = whole.copy()
     for token in specials.values():
         plain[token] = b""
-    return Spelling({"skip": plain, "spell": whole}, specials)
+    return Spelling(
+        {"skip": plain, "spell": whole}, specials, {entry.content: token for token, entry in added.items()}
+    )

@@ -12,6 +12,7 @@ from tests.support.worker import make_worker, request, run
 # More properties may come next than the parser allows itself to look at.
 WIDE = {"type": "object", "properties": {f"p{n}": {"type": "null"} for n in range(1100)}}
 PATTERN = {"type": "string", "pattern": "^(((.{1,99}){1,99}){1,99}){1,99}$"}
+FREE_TEXT = "start: <[1]> <[60]>{3} <[^1]>{2} <[1]> @answer"
 # The repeats at the start make the drafter guess, up to and beyond the place where a grammar fails.
 CASES = {
     "words": ("regex", "([a-z]{1,8} ?){1,300}", False),
@@ -27,6 +28,20 @@ CASES = {
         "json_schema",
         json.dumps({"type": "array", "items": {"anyOf": [{"type": "null"}, WIDE]}, "minItems": 30}),
         False,
+    ),
+    "lark": ("lark", 'start: "####" (<[^60-70]> | <[60]> WORD ".")+\nWORD: /[a-z]{1,3}/', False),
+    "ebnf": ("ebnf", 'root ::= "####" item+\nitem ::= "(" item* ")" | [a-z] "#"', False),
+    "free text, then a schema": (
+        "composed",
+        json.dumps(
+            {"main": ["lark", FREE_TEXT], "answer": ["json_schema", '{"type": "string", "minLength": 99}']}
+        ),
+        False,
+    ),
+    "free text, then a heavy pattern": (
+        "composed",
+        json.dumps({"main": ["lark", FREE_TEXT], "answer": ["json_schema", json.dumps(PATTERN)]}),
+        True,
     ),
 }
 

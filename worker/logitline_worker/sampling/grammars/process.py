@@ -29,9 +29,9 @@ def _serve(root: Channel) -> None:
     start = _limit_memory()
     try:
         limits.allow_seconds(seconds)
-        judge = compiler.compile(kind, source)
+        judge, stand_ins = compiler.compile(kind, source)
         limits.allow_seconds(2 * seconds)
-        scout = compiler.compile(kind, source) if with_scout else None
+        scout = compiler.compile(kind, source).matcher if with_scout else None
     except ValueError as error:
         channel.send(Compiled(failure=str(error)))
         return
@@ -39,7 +39,7 @@ def _serve(root: Channel) -> None:
     channel.send(Compiled(grown=limits.mapped_bytes() - start))
 
     channel, _ = channel.fork_on_demand()
-    walk = Walk(judge, scout, compiler.size, compiler.end_ids, _limit_memory())
+    walk = Walk(judge, scout, stand_ins, compiler.size, compiler.end_ids, _limit_memory())
     while True:
         channel.send(walk.answer(channel.receive(Question)))
 

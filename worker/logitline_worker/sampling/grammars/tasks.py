@@ -142,7 +142,8 @@ class Compilation(Task):
         return self._failure(f"it is too large or too deeply nested to compile in {bounds}")
 
     def _failure(self, text: str) -> SlotError:
-        return SlotError("grammar", f"the {self.key[0]} cannot be compiled: {text}")
+        subject = "composed grammar" if self.key[0] == "composed" else self.key[0]
+        return SlotError("grammar", f"the {subject} cannot be compiled: {text}")
 
 
 class Grammar(Task):

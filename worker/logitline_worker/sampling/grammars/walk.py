@@ -15,15 +15,23 @@ from logitline_worker.sampling.grammars.compiler import error_of
 
 _TURN_SECONDS = 0.1  # a replay answers with how far it has come, so that others get their turn
 _DRAFT_SECONDS = 0.02
+# A copy of the scout holds its whole history, so a long output does without drafts once that gets slow.
+_LONG_OUTPUT, _COPY_SECONDS = 4096, 0.002
 
 
 class Walk:
     def __init__(
-        self, judge: LLMatcher, scout: LLMatcher | None, size: int, end_ids: list[int], start_bytes: int
+        self,
+        judge: LLMatcher,
+        scout: LLMatcher | None,
+        stand_ins: dict[int, int],
+        size: int,
+        end_ids: list[int],
+        start_bytes: int,
     ) -> None:
         """`size` is the vocabulary's, and the id that the matchers take for the end."""
         self._judge, self._scout, self._size, self._end_ids = judge, scout, size, end_ids
-        self._start_bytes = start_bytes
+        self._stand_ins, self._start_bytes = stand_ins, start_bytes
         self._output: list[int] = []
         self._scouted = 0
         self._allowed: Allowed | None = None
@@ -38,7 +46,8 @@ class Walk:
             if self._judge.is_error() or time.process_time() - start > _TURN_SECONDS:
                 break
             limits.allow_seconds(limits.MASK_SECONDS)
-            self._output.append(self._size if token in ends and self._allowed.can_end else token)
+            ending = token in ends and self._allowed.can_end
+            self._output.append(self._size if ending else self._stand_ins.get(token, token))
             self._judge.consume_tokens(self._output[-1:])
             self._allowed = self._mask(self._judge, ends)
         allowed = [self._allowed]
@@ -54,10 +63,15 @@ class Walk:
         self._scout.consume_tokens(self._output[self._scouted :])
         self._scouted = len(self._output)
         # A copy and no rollback, which leaves behind a cached mask that can be taken for another text's.
+        start = time.process_time()
         ahead = self._scout.deep_copy()
+        if len(self._output) > _LONG_OUTPUT and time.process_time() - start > _COPY_SECONDS:
+            self._scout = None
         found = []
         for token in draft:
-            if token in ends or time.process_time() > deadline or not ahead.consume_tokens([token]):
+            if token in ends or time.process_time() > deadline:
+                break
+            if not ahead.consume_tokens([self._stand_ins.get(token, token)]):
                 break
             allowed = self._mask(ahead, ends)
             if ahead.is_error():
@@ -67,8 +81,18 @@ class Walk:
 
     def _mask(self, matcher: LLMatcher, ends: list[int]) -> Allowed:
         bits = bytearray(matcher.compute_bitmask())
-        if can_end := bool(bits[self._size // 8] >> self._size % 8 & 1):
-            bits[self._size // 8] ^= 1 << self._size % 8
+        for token, stand_in in self._stand_ins.items():
+            _take(bits, token)
+            bits[token // 8] |= _take(bits, stand_in) << token % 8
+        # Lark's `stop=""` allows the end within a grammar, but here nothing could follow it.
+        if can_end := _take(bits, self._size) and (matcher.is_stopped() or matcher.is_accepting()):
             for end in ends:
                 bits[end // 8] |= 1 << end % 8
         return Allowed(bytes(bits[: -(-self._size // 32) * 4]), can_end)
+
+
+def _take(bits: bytearray, token: int) -> bool:
+    """Clear its bit, and say whether it was set."""
+    bit = bits[token // 8] & 1 << token % 8
+    bits[token // 8] ^= bit
+    return bool(bit)
