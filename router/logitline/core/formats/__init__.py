@@ -3,7 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from logitline.core.formats.base import Calls, ReplyFormat, Tool
+from logitline.core.formats.base import ReplyFormat
+from logitline.core.formats.calls import Calls, Tool
+from logitline.core.formats.families import FAMILIES, our_format, recognise
+from logitline.core.formats.foreign import foreign_format, read_response_template
 
 __all__ = ["Calls", "ReplyFormat", "Tool", "find_format"]
 
@@ -11,22 +14,11 @@ __all__ = ["Calls", "ReplyFormat", "Tool", "find_format"]
 def find_format(
     chat_template: str, own: dict[str, Any] | None, named: str | None, control_ids: Mapping[str, int]
 ) -> ReplyFormat | None:
-    if named not in (None, "hermes"):
-        raise ValueError(f"there is no format named {named}")
-    if not named and "<tool_call>" not in chat_template:
-        return None
-    fields: dict[str, Any] = {
-        "content": {"repeats": True, "join": ""},
-        "tool_calls": {
-            "open": "<tool_call>",
-            "close": "</tool_call>",
-            "content": "json",
-            "repeats": True,
-            "transform": {"type": "function", "function": "{content}"},
-        },
-    }
-    reasoning = "reasoning_content" if "<think>" in chat_template else None
-    if reasoning:
-        fields[reasoning] = {"open": "<think>", "close": "</think>"}
-    anchors = ["<|im_start|>assistant\n", "<|start_of_role|>assistant<|end_of_role|>"]
-    return ReplyFormat("hermes", {"start_anchor": anchors, "fields": fields}, reasoning, "tool_calls")
+    """`named` is a format or a file, and wins over the checkpoint's `own` template. Raises ValueError."""
+    if named and named in FAMILIES:
+        return our_format(named, chat_template, control_ids)
+    name = recognise(chat_template)
+    ours = our_format(name, chat_template, control_ids) if name else None
+    if named:
+        return foreign_format(named, read_response_template(named), ours, control_ids)
+    return foreign_format("checkpoint", own, ours, control_ids) if own else ours
