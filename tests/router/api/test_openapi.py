@@ -9,13 +9,16 @@ def test_the_document_has_every_route_with_its_fields(api):
     document = api.ok("/openapi.json")
     assert set(document["paths"]) == {route.path.replace(":.+", "") for route in ROUTES}
     completion = document["components"]["schemas"]["CompletionBody"]
-    assert (completion["required"], completion["properties"]["top_p"]["maximum"]) == (["prompt"], 1)
+    top_p, _absent = completion["properties"]["top_p"]["anyOf"]
+    assert (completion["required"], top_p["maximum"]) == (["prompt"], 1)
 
 
 def test_schemathesis_finds_no_5xx_and_no_reply_outside_its_schema(api, tmp_path):
     # A pause would hold the requests that follow it, and an update would change what other tests expect.
+    # Schemathesis discards most of the texts that it draws for a path, and would call that unhealthy.
     options = f"""run {api.url}/openapi.json --seed 1 --max-examples 15 --phases fuzzing --no-color
         --checks not_a_server_error,response_schema_conformance,content_type_conformance
+        --suppress-health-check filter_too_much
         --exclude-path-regex pause_generation|update_weights"""
     command = [Path(sys.executable).with_name("schemathesis"), *options.split()]
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
