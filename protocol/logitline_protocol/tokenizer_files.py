@@ -199,7 +199,9 @@ def _from_transformers(
         name = settings.get("tokenizer_class") or _CLASS_OF_FAMILY.get(str(config.get("model_type")), name)
     try:
         # AutoTokenizer would import torch.
-        tokenizer = getattr(transformers, name.removesuffix("Fast")).from_pretrained(paths[0].parent)
+        loader = getattr(transformers, name.removesuffix("Fast"))
+        # The checkpoint chooses the class, and an Auto class would offer to run its code.
+        tokenizer = loader.from_pretrained(paths[0].parent, trust_remote_code=False)
         return tokenizer.backend_tokenizer.to_str().encode(), dict(tokenizer.special_tokens_map)
     except Exception as error:  # tokenizers raises plain Exceptions for a broken file
         kind = LoadError if paths[0].suffix == ".json" else Unconvertible

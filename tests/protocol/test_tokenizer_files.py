@@ -116,6 +116,17 @@ def test_what_cannot_be_converted_gets_a_whole_message(tmp_path):
         read(tmp_path)
 
 
+def test_a_checkpoints_code_is_not_run_whatever_the_terminal_answers(tmp_path, monkeypatch):
+    monkeypatch.setattr("builtins.input", lambda _: "y")
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
+    (tmp_path / "config.json").write_text('{"model_type": "own", "auto_map": {"AutoConfig": "own.Own"}}')
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "AutoConfig"}')
+    (tmp_path / "vocab.json").write_text('{"a": 0}')
+    with pytest.raises(LoadError, match="cannot be converted"):
+        read(tmp_path)
+    assert not (tmp_path / "ran").exists()
+
+
 def test_the_usual_tokenizer_needs_no_library_and_the_older_no_torch(tmp_path):
     (tmp_path / "older").mkdir()
     (tmp_path / "older/vocab.json").write_text('{"a": 0}')
