@@ -146,8 +146,6 @@ PLAIN = {
 REFUSED = {
     "unknown field": text(colour=1),
     "no such model": text(model="other"),
-    "no such route": ("/v1/nothing", {}),
-    "wrong method": (COMPLETIONS, None),
     "id out of range": text(prompt=[301]),
     "empty prompt": text(prompt=[]),
     "past the context": text(max_tokens=600),
@@ -159,6 +157,7 @@ REFUSED = {
     "generate without a prompt": generate(text=None),
     "streamed refusal": text(max_tokens=600, stream=True),
 }
+UNROUTED = {"no such route": ("/v1/nothing", {}), "wrong method": (COMPLETIONS, None)}
 # These quote a library, whose words may change.
 REFUSED_IN_OTHER_WORDS = {
     "not JSON": (COMPLETIONS, b"{"),
@@ -185,6 +184,14 @@ def call(server, checkpoints):
 @pytest.mark.parametrize("name", STREAMABLE | PLAIN | REFUSED)
 def test_a_reply_keeps_its_fields(call, name):
     PINS.hold(name, call(*(STREAMABLE | PLAIN | REFUSED)[name]))
+
+
+@pytest.mark.parametrize("name", UNROUTED)
+def test_an_unknown_route_keeps_its_reply_up_to_the_sentence_that_names_it(call, name):
+    reply = call(*UNROUTED[name])
+    error = reply["body"]["error"]
+    error["message"] = error["message"].partition(" This server has no ")[0]
+    PINS.hold(name, reply)
 
 
 @pytest.mark.parametrize("name", REFUSED_IN_OTHER_WORDS)

@@ -68,20 +68,20 @@ def _page_filter(service: Service) -> Middleware:
 def _guarded(service: Service, route: Route) -> Handler:
     async def handle(request: web.Request) -> web.StreamResponse:
         if route.access != "open":
-            _check_access(service.config, route.access, request.headers.get("Authorization", ""))
+            _check_access(service.config, route.access, _offered_keys(request))
         return await route.handler(service, request)
 
     return handle
 
 
-def _check_access(config: Config, access: Access, header: str) -> None:
+def _check_access(config: Config, access: Access, offered: list[str]) -> None:
     needed = config.admin_key or config.api_key if access == "admin" else config.api_key
-    if needed is None or _bears(header, config.admin_key):
+    if needed is None or _has(offered, config.admin_key):
         return
-    if not _bears(header, config.api_key):
+    if not _has(offered, config.api_key):
         kind = "admin" if access == "admin" else "API"
         raise RequestError(
-            f"This route needs the {kind} key, as `Authorization: Bearer KEY`.",
+            f"This route needs the {kind} key, as `Authorization: Bearer KEY` or `x-api-key: KEY`.",
             status=401,
             code="invalid_api_key",
         )
@@ -93,10 +93,12 @@ def _check_access(config: Config, access: Access, header: str) -> None:
         )
 
 
-def _bears(header: str, key: str | None) -> bool:
-    scheme, _, token = header.partition(" ")
-    return (
-        key is not None
-        and scheme.lower() == "bearer"
-        and hmac.compare_digest(token.strip().encode(errors="replace"), key.encode())
+def _offered_keys(request: web.Request) -> list[str]:
+    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+    return [token if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
+
+
+def _has(offered: list[str], key: str | None) -> bool:
+    return key is not None and any(
+        hmac.compare_digest(each.strip().encode(errors="replace"), key.encode()) for each in offered
     )

@@ -25,7 +25,7 @@ class ErrorDetail(Struct):
 
 class ErrorReply(Struct, omit_defaults=True):
     error: ErrorDetail
-    detail: str | None = None  # for a route or method that does not exist, what was asked for
+    type: str | None = None  # which makes it Anthropic's shape
 
 
 def as_request_error(error: Exception) -> RequestError:
@@ -42,8 +42,11 @@ def error_reply(error: RequestError) -> ErrorReply:
     return ErrorReply(ErrorDetail(error.message, kind, error.param, error.code))
 
 
-def error_response(error: RequestError, detail: str | None = None) -> web.Response:
-    body = msgspec.json.encode(ErrorReply(error_reply(error).error, detail))
+def error_response(error: RequestError, path: str) -> web.Response:
+    reply = error_reply(error)
+    if path.startswith("/v1/messages"):
+        reply.type = "error"
+    body = msgspec.json.encode(reply)
     response = web.Response(body=body, status=error.status, content_type="application/json")
     if error.retry_after is not None:
         response.headers["Retry-After"] = str(math.ceil(error.retry_after))
@@ -57,14 +60,13 @@ async def json_errors(request: web.Request, handler: Handler) -> web.StreamRespo
     try:
         return await handler(request)
     except web.HTTPError as error:
-        message = f"{error.reason}. GET /openapi.json lists the routes."
-        # The message is the released one, so the path has a key of its own.
-        detail = f"This server has no route {request.method} {request.rel_url.raw_path[:200]!a}."
-        response = error_response(RequestError(message, status=error.status), detail)
+        route = f"{request.method} {request.rel_url.raw_path[:200]!a}"
+        message = f"{error.reason}. GET /openapi.json lists the routes. This server has no {route}."
+        response = error_response(RequestError(message, status=error.status), request.path)
         if "Allow" in error.headers:
             response.headers["Allow"] = error.headers["Allow"]
         return response
     except web.HTTPException:
         raise
     except Exception as error:
-        return error_response(as_request_error(error))
+        return error_response(as_request_error(error), request.path)

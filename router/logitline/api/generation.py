@@ -1,11 +1,12 @@
 """Serve a call of any dialect, as one reply or as a stream of server-sent events."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import chain
 from typing import Any
 
 from aiohttp import web
+from msgspec.structs import asdict
 
 from logitline.api import wire
 from logitline.api.failures import as_request_error, error_reply
@@ -20,7 +21,6 @@ _STREAM_HEADERS = {
     "Cache-Control": "no-cache",
     "X-Accel-Buffering": "no",
 }
-_END = b"data: [DONE]\n\n"
 
 
 async def serve_call(dialect: type[Call], service: Service, request: web.Request) -> web.StreamResponse:
@@ -69,7 +69,7 @@ async def _stream(call: Call, serving: Serving, request: web.Request, timeout: f
     response = web.StreamResponse(headers=_STREAM_HEADERS)
     try:
         async for deltas in serving.stream():
-            for data in wire.slices(_frames(call.chunks(deltas, serving))):
+            for data in wire.slices(call.frames(call.chunks(deltas, serving))):
                 # Until here, a worker's refusal can still be a true 400.
                 if not response.prepared:
                     await response.prepare(request)
@@ -80,14 +80,7 @@ async def _stream(call: Call, serving: Serving, request: web.Request, timeout: f
     except Exception as error:
         if not response.prepared:
             raise
-        last = [error_reply(as_request_error(error))]
+        last = [call.failure(asdict(error_reply(as_request_error(error)).error))]
     with suppress(ConnectionError):
-        await wire.write(request, response, b"".join([*_frames(last), _END]), timeout)
+        await wire.write(request, response, b"".join([*call.frames(last), call.farewell]), timeout)
     return response
-
-
-def _frames(chunks: Iterable[object]) -> Iterator[bytes]:
-    for chunk in chunks:
-        yield b"data: "
-        yield from json_parts(chunk)
-        yield b"\n\n"

@@ -10,11 +10,14 @@ from msgspec import Struct
 from logitline.api import admin, information
 from logitline.api.generation import serve_call, serve_function
 from logitline.core import Service
+from logitline.dialects.anthropic import MessagesCall, TokenCount, count_tokens
+from logitline.dialects.anthropic_body import MessagesBody
 from logitline.dialects.call import Call
 from logitline.dialects.chat import ChatCall
 from logitline.dialects.completions import CompletionCall
 from logitline.dialects.decisions import DecisionCall
 from logitline.dialects.generate import GenerateCall
+from logitline.dialects.responses import ResponsesCall
 from logitline.dialects.score import ScoreCall
 from logitline.dialects.tokenize import (
     DetokenizeBody,
@@ -58,6 +61,9 @@ def _admin(path: str, summary: str, handler: Any, body: Any = None) -> Route:
 ROUTES = (
     _call("/v1/completions", "Continue or score prompts", CompletionCall),
     _call("/v1/chat/completions", "Answer a chat", ChatCall),
+    _call("/v1/responses", "Answer a chat, in the dialect of OpenAI's Responses", ResponsesCall),
+    _call("/v1/messages", "Answer a chat, in Anthropic's dialect", MessagesCall),
+    _function("/v1/messages/count_tokens", "A chat's length", count_tokens, MessagesBody, TokenCount),
     _call("/generate", "Continue or score prompts, in SGLang's dialect", GenerateCall),
     _call("/v1/score", "The probabilities of labels after each item", ScoreCall),
     _call("/v1/decisions", "Answer predicates, choices and scores about one input", DecisionCall),

@@ -2,6 +2,7 @@
 
 from array import array
 
+from logitline.core.reader import Reader
 from logitline.core.request import Delta, Finish, Item, Request, Usage
 from logitline.core.scores import ScoreTable
 from logitline.core.text import TextStream
@@ -26,6 +27,7 @@ class Choice:
         "item_index",
         "offsets",
         "prompt_scores",
+        "reader",
         "scores",
         "stop_ids",
         "text",
@@ -38,6 +40,7 @@ class Choice:
         self.item_index = item_index
         self.item = item
         self.text = TextStream(vocabulary, item.text)
+        self.reader = item.reading and Reader(item.reading, index, item.text.skip_special)
         self.prompt_scores = prompt_scores  # one for all choices of the item
         self.stop_ids: frozenset[int] = derived(item.params.stop_ids, frozenset)
         self._clear()
@@ -53,14 +56,16 @@ class Choice:
         if item.params.logprobs is not None:
             self.offsets.append(self.text.offset(token))
         self.count += 1
-        if token in self.stop_ids:
-            if item.text.keep_stop:
-                self.text.add(token, False)
-            self.ending = Finish("stop", token)
-        elif stop := self.text.add(token, self.count > item.params.min_tokens):
-            self.ending = Finish("stop", stop)
-            return True
-        return False
+        stop, is_last = None, token in self.stop_ids
+        if not is_last or item.text.keep_stop:
+            if self.reader:
+                self.reader.note(token, self.text.offset(token))
+            stop = self.text.add(token, not is_last and self.count > item.params.min_tokens)
+        if is_last or stop:
+            self.ending = Finish("stop", stop or token)
+        if self.reader:
+            self.reader.add(self.text.take())
+        return bool(stop)
 
     def end(self, done: Done, beam: Beam | None = None) -> None:
         reason = beam.reason if beam else done.reason
@@ -69,6 +74,9 @@ class Choice:
         if beam:
             self.finish.beam_score, self.finish.cumulative_logprob = beam.score, beam.cumulative
         self.text.end()
+        if self.reader:
+            self.reader.end(self.text.take(), by_itself=isinstance(self.finish.matched, int))
+            self.finish.calls = self.reader.calls
 
     def take(self) -> Delta:
         prompt_scores = self.prompt_scores if self.first else None
@@ -76,6 +84,8 @@ class Choice:
         delta = Delta(
             self.index, self.item_index, text, ids, self.offsets, self.scores, prompt_scores, self.finish
         )
+        if self.reader:
+            delta.parts = self.reader.take()
         self.first = False
         if self.finish is None:
             self._clear()
@@ -141,6 +151,8 @@ class Assembler:
 
     def usage(self) -> Usage:
         usage = Usage(completion=sum(choice.count for choice in self._choices))
+        if self._choices[0].reader:
+            usage.reasoning = sum(choice.reader.reasoning_tokens for choice in self._choices if choice.reader)
         for choice in self._first_choices:
             usage.prompt += len(choice.item.ids)
             usage.cached += choice.finish.cached if choice.finish else 0

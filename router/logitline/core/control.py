@@ -29,7 +29,8 @@ class ControlTokens:
             for token, added in self._added.items()
             if added.special or _frames_turns(added.content, template)
         }
-        self.id_set = frozenset(self.ids.values())
+        self.names = {token: text for text, token in self.ids.items()}
+        self.id_set = frozenset(self.names)
         longest_first = sorted(self.ids, key=len, reverse=True)
         self.pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
         self._marks = {ord(text[0]): text[0] + MARK for text in self.ids}
@@ -40,8 +41,16 @@ class ControlTokens:
             for length in range(1, len(text))
             if any(text[:length] + after in template for after in ("'", '"', "{{"))
         }
-        special = {added.content for added in self._added.values() if added.special}
-        self._reasoning = [text for text in _REASONING if text not in special]
+        self.special = frozenset(added.content for added in self._added.values() if added.special)
+        self._reasoning = [text for text in _REASONING if text not in self.special]
+
+    def unfinished(self, text: str) -> int:
+        """Where the end of a text could be the start of a control token's name; else its length."""
+        return next((at for at in range(len(text)) if text[at:] in self._starts), len(text))
+
+    @cached_property
+    def _starts(self) -> frozenset[str]:
+        return frozenset(text[:length] for text in self.ids for length in range(1, len(text)))
 
     def marked(self, value: Any) -> Any:
         """A JSON value, with marks in all its strings."""
@@ -56,7 +65,7 @@ class ControlTokens:
             return text.replace(core[0], MARK + core[0], 1)
         return text
 
-    def marked_message(self, message: dict[str, str]) -> dict[str, str]:
+    def marked_message(self, message: dict[str, Any]) -> dict[str, Any]:
         marked = {key: text if key == "role" else self.marked(text) for key, text in message.items()}
         if message["role"] == "assistant":
             # Replies show these, and templates look for them in the replies that come back.

@@ -5,6 +5,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from logitline.core.reader import Reading
+from logitline.core.reply_parts import Part
 from logitline.core.scores import ScoreTable
 from logitline.errors import RequestError
 from logitline_protocol.lines import Begin, Params
@@ -31,6 +33,7 @@ class Item(Struct):
     text: TextRules = TextRules()
     name: str = ""  # for aborting it
     echoed: bool = False  # whether each choice repeats the prompt
+    reading: Reading | None = None  # for a reply that has parts
 
 
 class Request(Struct):
@@ -49,6 +52,7 @@ class Finish(Struct):
     compiled: int = 0
     beam_score: float | None = None
     cumulative_logprob: float | None = None
+    calls: int = 0
 
 
 class Delta(Struct):
@@ -63,12 +67,14 @@ class Delta(Struct):
     scores: ScoreTable
     prompt_scores: ScoreTable | None  # from `prompt_start` on; None in all but a choice's first Delta
     finish: Finish | None
+    parts: list[Part] | None = None  # instead of the text, if the item has a reading
 
 
 class Usage(Struct):
     prompt: int = 0  # each prompt counts once, whatever its n
     completion: int = 0
     cached: int = 0
+    reasoning: int = 0  # of the completion
 
 
 def in_dialect(error: RequestError, fields: Fields) -> RequestError:

@@ -1,7 +1,11 @@
 """A checkpoint's chat template, which turns messages into text."""
 
 import inspect
-from collections.abc import Callable
+import json
+import re
+from collections.abc import Callable, Sequence
+from datetime import date
+from functools import cached_property
 from typing import Any
 
 from msgspec import Struct
@@ -10,6 +14,12 @@ from tokenizers import Tokenizer, models
 from logitline.core.control import ControlTokens
 from logitline.errors import RequestError
 from logitline_protocol.files import Files, converted, one_line
+
+Message = dict[str, Any]
+Tools = Sequence[dict[str, Any]]
+
+_NOW = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
+_PROBE = "probed_tool"
 
 
 class _Named(Struct):
@@ -21,32 +31,66 @@ class _Settings(Struct):
     chat_template: str | list[_Named] | dict[str, str] | None = None
 
 
-def read_template(files: Files, settings: dict[str, Any]) -> str:
-    """Empty if there is none. A file of its own wins over tokenizer_config.json."""
-    if path := files.find("chat_template.jinja"):
-        return path.read_text(encoding="utf-8")
-    found = converted(settings, _Settings, "tokenizer_config.json").chat_template or ""
+def read_templates(files: Files, settings: dict[str, Any]) -> dict[str, str]:
+    """The `default` and perhaps one for `tool_use`, or neither. Files win over tokenizer_config.json."""
+    found: Any
+    if default := files.find("chat_template.jinja"):
+        paths = {"default": default, "tool_use": files.find("additional_chat_templates/tool_use.jinja")}
+        found = {name: path.read_text(encoding="utf-8") for name, path in paths.items() if path}
+    else:
+        found = converted(settings, _Settings, "tokenizer_config.json").chat_template or ""
     if isinstance(found, list):
         found = {entry.name: entry.template for entry in found}
-    return found if isinstance(found, str) else found.get("default", "")
+    if isinstance(found, str):
+        found = {"default": found}
+    return {name: found[name] for name in ("default", "tool_use") if name in found and found.get("default")}
+
+
+def on_date(source: str, today: date) -> str:
+    """transformers lets no function into a template, so its clock is replaced in the source."""
+    source = _NOW.sub(lambda call: json.dumps(today.strftime(call[2]), ensure_ascii=False), source)
+    if "strftime_now(" in source:
+        raise ValueError("`template_date` needs a template that calls strftime_now with a literal format")
+    return source
 
 
 class Template:
-    def __init__(self, source: str, named_tokens: dict[str, str], control: ControlTokens) -> None:
+    def __init__(self, sources: dict[str, str], named_tokens: dict[str, str], control: ControlTokens) -> None:
         # This takes seconds, in which the workers can already start.
         from transformers import PreTrainedTokenizerFast
 
         # Only its rendering is used, so it needs no vocabulary.
-        renderer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.BPE()), chat_template=source)  # type: ignore[no-untyped-call]
+        renderer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.BPE()), chat_template=sources)  # type: ignore[no-untyped-call]
         self._apply: Callable[..., object] = renderer.apply_chat_template
         self._named_tokens, self._control = named_tokens, control
-        self._knows_developer = "developer" in source
+        self._knows_developer = "developer" in sources["default"]
         # Through these a request could replace the template with code of its own, or change what comes back.
         parameters = inspect.signature(self._apply).parameters
         self._reserved = {*parameters, "self", "conversations", "messages"} - {"documents"}
 
+    @cached_property
+    def _tools_place(self) -> str | None:
+        """Found by trial, since a template passes over what it does not know."""
+        tool = {"name": _PROBE, "description": "", "parameters": {"type": "object", "properties": {}}}
+        for place in "tools", "xml_tools", "system":
+            messages, variables = _with_tools(
+                [{"role": "user", "content": "?"}], {}, [{"type": "function", "function": tool}], place
+            )
+            try:
+                if _PROBE in self._text(messages, variables | {"add_generation_prompt": True}):
+                    return place
+            except RequestError:
+                continue
+        return None
+
     def render(
-        self, messages: list[dict[str, str]], variables: dict[str, Any], *, marked: bool, **options: bool
+        self,
+        messages: list[Message],
+        variables: dict[str, Any],
+        tools: Tools,
+        *,
+        marked: bool,
+        **options: bool,
     ) -> str:
         """With `marked`, the text has marks wherever the users' strings would make a control token."""
         if reserved := self._reserved.intersection(variables):
@@ -55,6 +99,12 @@ class Template:
             )
         if not self._knows_developer:
             messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+        if tools or any(m["role"] == "tool" or "tool_calls" in m for m in messages):
+            if self._tools_place is None:
+                field = "tools" if tools else "messages"
+                text = f"`{field}`: This model's chat template cannot render tools, calls or results."
+                raise RequestError(text, param=field)
+            messages, variables = _with_tools(messages, variables, tools, self._tools_place)
         text = self._text(messages, variables | options)
         if not marked:
             return text
@@ -67,10 +117,24 @@ class Template:
         # A mark can sway a template that looks into its strings, so it stays only where it is needed.
         return text if control.pattern.findall(text) == control.pattern.findall(with_marks) else with_marks
 
-    def _text(self, messages: list[dict[str, str]], arguments: dict[str, Any]) -> str:
+    def _text(self, messages: list[Message], arguments: dict[str, Any]) -> str:
         try:
             return str(self._apply(messages, tokenize=False, **self._named_tokens | arguments))
         except Exception as error:  # A template is a program, and raises what it likes.
             raise RequestError(
                 f"The chat template refused `messages`: {one_line(error)}", param="messages"
             ) from None
+
+
+def _with_tools(
+    messages: list[Message], variables: dict[str, Any], tools: Tools, place: str
+) -> tuple[list[Message], dict[str, Any]]:
+    if not tools:
+        return messages, variables
+    if place != "system":
+        return messages, variables | {place: list(tools)}
+    # Phi-4's template reads them as JSON text in the system message.
+    if messages[0]["role"] != "system":
+        messages = [{"role": "system", "content": ""}, *messages]
+    listed = json.dumps([tool["function"] for tool in tools], ensure_ascii=False)
+    return [messages[0] | {"tools": listed}, *messages[1:]], variables

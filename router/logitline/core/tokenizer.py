@@ -2,24 +2,31 @@
 
 import itertools
 import os
+import re
 from datetime import date
 from typing import Any
 
 import tokenizers
 
 from logitline.core.control import ControlTokens, MarkedEncoder
-from logitline.core.template import Template, read_template
+from logitline.core.formats import find_format
+from logitline.core.regions import Regions
+from logitline.core.template import Message, Template, Tools, on_date, read_templates
 from logitline.core.vocabulary import Vocabulary
 from logitline.core.windows import Windows
 from logitline.errors import RequestError, StartupError
 from logitline_protocol.files import Files, one_line
 from logitline_protocol.tokenizer_files import end_ids, read_tokenizer, tokenizer_files, vocabulary_size
 
+# The first release served these, and programs rely on what it gave: see docs/chat.md.
+_WITH_REASONING_IN_CONTENT = ("gpt2", "llama", "mistral", "qwen2", "qwen3")
+_SWITCH = re.compile(r"enable_thinking|(?<=if )thinking(?= *-?%\}| is defined)")
+
 
 class Tokenizer:
     """Safe to call from several threads."""
 
-    def __init__(self, model: Files, files: Files) -> None:
+    def __init__(self, model: Files, files: Files, response_template: str | None, today: date | None) -> None:
         config = model.config()
         saved = read_tokenizer(files, config)
         if saved is None:
@@ -35,11 +42,19 @@ class Tokenizer:
             self._before = self._missing_bos = [bos]
         self._backend.encode_special_tokens = saved.settings.get("split_special_tokens") is True
         self.vocabulary = Vocabulary(self._backend)
-        source = read_template(files, saved.settings)
-        self.chat_template, self.named_tokens = source, saved.named
-        self.has_chat_template = bool(source)
-        self.control = ControlTokens(self._backend, source)
-        self._template = Template(source, saved.named, self.control) if source else None
+        sources = read_templates(files, saved.settings)
+        if today:
+            sources = {name: on_date(source, today) for name, source in sources.items()}
+        self.chat_template, self.named_tokens = sources.get("default", ""), saved.named
+        self.has_chat_template = bool(sources)
+        every_source = "\n".join(sources.values())
+        self.control = ControlTokens(self._backend, every_source)
+        self._template = Template(sources, saved.named, self.control) if sources else None
+        self._switches = set(_SWITCH.findall(self.chat_template))
+        own = saved.settings.get("response_template")
+        form = find_format(every_source, own, response_template, self.control.ids)
+        self.regions = Regions(form) if form else None
+        self.separates_reasoning = config.get("model_type") not in _WITH_REASONING_IN_CONTENT
 
     def encode(self, text: str, add_special_tokens: bool, most: int | None = None) -> list[int]:
         """Past `most` tokens, it may raise TooManyTokens."""
@@ -72,13 +87,25 @@ class Tokenizer:
         text: str = self._backend.decode_batch([ids], skip_special_tokens=False)[0]
         return text
 
+    def thinking_switch(self, on: bool) -> dict[str, bool]:
+        """The template's variables that turn reasoning on or off, if it has any."""
+        return dict.fromkeys(self._switches, on)
+
+    def takes_effort(self, effort: str) -> bool:
+        if self._switches:
+            return True
+        if effort == "none":
+            return not (self.regions and self.regions.format.reasoning_field)
+        return "reasoning_effort" in self.chat_template
+
     def render_chat(
         self,
-        messages: list[dict[str, str]],
+        messages: list[Message],
         *,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         variables: dict[str, Any] | None = None,
+        tools: Tools = (),
         marked: bool = False,
     ) -> str:
         """A text that is `marked` is for `encoder(marked=True)` alone."""
@@ -87,6 +114,7 @@ class Tokenizer:
         return self._template.render(
             messages,
             variables or {},
+            tools,
             marked=marked,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
@@ -105,7 +133,7 @@ def load_tokenizer(
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     try:
         files = Files(model, revision)
-        return Tokenizer(files, tokenizer_files(files, tokenizer))
+        return Tokenizer(files, tokenizer_files(files, tokenizer), response_template, today)
     except Exception as error:  # tokenizers raises plain Exceptions for a broken file.
         raise StartupError(f"cannot load the tokenizer of {model}: {one_line(error)}") from None
 

@@ -2,14 +2,14 @@
 
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar, Self, TypeVar
 
 from logitline.core import Service
 from logitline.core.cancellation import in_thread
 from logitline.core.request import Delta, Fields, Request, in_dialect
 from logitline.core.serving import Serving
-from logitline.dialects.parts import listed
+from logitline.dialects.parts import json_parts, listed
 from logitline.errors import RequestError
 
 Result = TypeVar("Result")
@@ -27,6 +27,7 @@ class Call(ABC):
     schema: ClassVar[type]
     reply_schema: ClassVar[Any]
     multiplies_body: ClassVar[bool] = False  # a small body can still mean much tokenizing
+    farewell: ClassVar[bytes] = b"data: [DONE]\n\n"
 
     request: Request
     stream = False
@@ -55,6 +56,16 @@ class Call(ABC):
 
     def last_chunks(self, serving: Serving) -> Sequence[object]:
         return ()
+
+    def failure(self, error: dict[str, Any]) -> object:
+        """The last chunk of a stream that has failed."""
+        return {"error": error}
+
+    def frames(self, chunks: Iterable[Any]) -> Iterator[bytes]:
+        for chunk in chunks:
+            yield b"data: "
+            yield from json_parts(chunk)
+            yield b"\n\n"
 
     def _each(self, deltas: list[Delta], render: Callable[[Delta], Result]) -> list[Result]:
         """One result for each delta, as a list of a reply."""

@@ -1,15 +1,18 @@
 """POST /v1/chat/completions."""
 
-from collections.abc import Iterator
-from typing import Any, Literal
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar, Literal, TypeVar
 
 from msgspec import Struct
 
 from logitline.core import Service
+from logitline.core.reader import Reading
+from logitline.core.reply_parts import Reasoning, Text, ToolCall
 from logitline.core.request import Delta, Fields
 from logitline.core.scores import ScoreTable
 from logitline.core.serving import Serving
-from logitline.dialects.messages import Messages, chat_ids
+from logitline.dialects.idle import Idle
+from logitline.dialects.messages import Effort, Messages, chat_prompt, text_of
 from logitline.dialects.openai import (
     Choice,
     OpenAIBody,
@@ -19,22 +22,34 @@ from logitline.dialects.openai import (
     token_usage,
 )
 from logitline.dialects.parts import listed
-from logitline.dialects.sampling import Count
+from logitline.dialects.sampling import Count, Grammar
+from logitline.dialects.tools import FunctionTool, ToolChoice, enforced_calls
 from logitline.errors import RequestError
+from logitline_protocol.shared import shared
+
+Shape = TypeVar("Shape", bound=Choice)
 
 
 class ChatBody(OpenAIBody, kw_only=True):
+    idle: ClassVar[Idle] = {"stream_reasoning": (True,)}
+
     messages: Messages
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Count = 0
     add_generation_prompt: bool | None = None
+    add_special_tokens: bool = False  # the template writes them
     continue_final_message: bool = False
+    echo: bool = False
     chat_template_kwargs: dict[str, Any] | None = None
+    documents: tuple[dict[str, Any], ...] = ()
     sanitize_control_tokens: bool = True
-    # Without tools, these change nothing.
-    tool_choice: Literal["none", "auto"] = "none"
+    tools: tuple[FunctionTool, ...] = ()
+    tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
+    reasoning_effort: Effort | None = None
+    separate_reasoning: bool | None = None
+    include_reasoning: bool = True
 
 
 class Alternative(Struct, omit_defaults=True, gc=False):
@@ -55,11 +70,29 @@ class TokenLogprob(Struct, omit_defaults=True):
 
 class ChatLogprobs(Struct):
     content: list[TokenLogprob]
+    refusal: None = None
+
+
+class CalledFunction(Struct):
+    name: str
+    arguments: str
+
+
+class NewCall(Struct, omit_defaults=True):
+    id: str
+    type: Literal["function"]
+    function: CalledFunction
+    index: int | None = None  # in a stream
 
 
 class Answer(Struct, omit_defaults=True):
-    content: str
+    content: str | None  # None beside calls
+    refusal: None
     role: Literal["assistant"] | None = None
+    # Clients read one or the other.
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[NewCall] | None = None
 
 
 class ChatChoice(Choice, kw_only=True):
@@ -73,8 +106,8 @@ class ChatChunkChoice(Choice, kw_only=True):
 
 
 class ChatCall(OpenAICall):
-    schema = ChatBody
-    reply_schema = Reply[ChatChoice]
+    schema: ClassVar[type] = ChatBody
+    reply_schema: ClassVar[Any] = Reply[ChatChoice]
     id_prefix = "chatcmpl-"
     reply_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
@@ -83,26 +116,53 @@ class ChatCall(OpenAICall):
         super().__init__(service, body)
         if body.top_logprobs and not body.logprobs:
             raise RequestError("This needs `logprobs: true`.", param="top_logprobs")
-        prompt = service.prompt_ids(chat_ids(service, body.messages, body))
+        self._chat, tokenizer = body, service.tokenizer
+        prompt = chat_prompt(service, body.messages, body)
+        self._written = prompt.written
+        self._regions = tokenizer.regions if _has_parts(service, body) else None
+        self._may_call = bool(body.tools) and body.tool_choice != "none"
+        if self._may_call and not (self._regions and self._regions.format.calls_field):
+            raise RequestError(
+                "This model's way to write a call is not known: give the server a `response_template`.",
+                param="tools",
+            )
+        last = body.messages[-1]
+        self._echo = text_of(last) if body.echo and last.role == "assistant" else ""
         self._top = body.top_logprobs if body.logprobs or body.logprob_token_ids else None
         self._opened = False
         self._make_request(
-            [prompt],
+            [tokenizer.with_special_tokens(prompt.ids) if body.add_special_tokens else prompt.ids],
             body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
             self._top,
             body.prompt_logprobs,
+            bool(self._echo),
         )
+        if self._regions:
+            [item] = self.request.items
+            tools = prompt.tools if self._may_call else ()
+            item.reading = Reading(self._regions, tokenizer.control, item.ids, prompt.written, tools)
 
     @staticmethod
-    def fields(body: ChatBody) -> Fields:
-        return {
+    def fields(body: Any) -> Fields:
+        fields = {
             **OpenAICall.fields(body),
             "prompt": "messages",
             "logprobs": "top_logprobs" if body.top_logprobs else "logprobs",
             "max_new": "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens",
         }
+        if body.tools and fields["grammar"] == "response_format" and not body.response_format:
+            fields["grammar"] = fields["grammar_kind"] = "tools"
+        return fields
 
-    def reply(self, deltas: list[Delta], serving: Serving) -> Reply[ChatChoice]:
+    def _grammar(self) -> Grammar | None:
+        body, answer = self._chat, super()._grammar()
+        calls = enforced_calls(body.tools, body.tool_choice, body.parallel_tool_calls, answer is not None)
+        if not (self._regions and (answer or calls)):
+            return answer
+        kind, source = self._regions.format.grammar(self._written, answer, calls)
+        return kind, shared(source)
+
+    def reply(self, deltas: list[Delta], serving: Serving) -> Any:
         reply = self._envelope(self._each(deltas, self._render), serving, token_usage(serving))
         reply.prompt_token_ids, reply.prompt_logprobs = self._prompt_extensions(deltas[0])
         return reply
@@ -112,19 +172,44 @@ class ChatCall(OpenAICall):
             self._opened = True
             yield from self._role_chunks(deltas[0], serving)
         for delta in deltas:
-            choice = self._choice(
-                ChatChunkChoice, delta, delta=Answer(delta.text), logprobs=self._logprobs(delta)
+            choice = self._chat_choice(
+                ChatChunkChoice, delta, delta=self._answer(delta), logprobs=self._logprobs(delta)
             )
             yield self._envelope([choice], serving)
 
     def _render(self, delta: Delta) -> ChatChoice:
-        return self._choice(
-            ChatChoice, delta, message=Answer(delta.text, "assistant"), logprobs=self._logprobs(delta)
-        )
+        answer = self._answer(delta)
+        answer.role = "assistant"
+        if self._echo:
+            answer.content = self._echo + (answer.content or "")
+        return self._chat_choice(ChatChoice, delta, message=answer, logprobs=self._logprobs(delta))
+
+    def _chat_choice(self, shape: type[Shape], delta: Delta, /, **content: Any) -> Shape:
+        choice = self._choice(shape, delta, **content)
+        if delta.finish and delta.finish.calls and choice.finish_reason == "stop":
+            choice.finish_reason = "tool_calls"
+        return choice
+
+    def _answer(self, delta: Delta) -> Answer:
+        if (parts := delta.parts) is None:
+            return Answer(delta.text, None)
+        answer = Answer("".join(part.text for part in parts if isinstance(part, Text)), None)
+        # A stream's pieces must add up to null where the plain reply has it.
+        if self._may_call and not answer.content and (delta.finish is None or delta.finish.calls):
+            answer.content = None
+        if self._chat.include_reasoning:
+            thought = "".join(part.text for part in parts if isinstance(part, Reasoning))
+            answer.reasoning = answer.reasoning_content = thought or None
+        answer.tool_calls = [self._call(part) for part in parts if isinstance(part, ToolCall)] or None
+        return answer
+
+    def _call(self, call: ToolCall) -> NewCall:
+        function = CalledFunction(call.name, call.arguments)
+        return NewCall(call.id, "function", function, call.index if self.stream else None)
 
     def _role_chunks(self, first: Delta, serving: Serving) -> list[Reply[ChatChunkChoice]]:
         """All at once, since the SDK's stream helper numbers choices in the order that it meets them."""
-        role = Answer("", "assistant")
+        role = Answer(self._echo or (None if self._may_call else ""), None, "assistant")
         choices = (
             ChatChunkChoice(index=index, delta=role, logprobs=None, finish_reason=None, matched_stop=None)
             for index in range(self._options.n)
@@ -134,23 +219,41 @@ class ChatCall(OpenAICall):
         return chunks
 
     def _logprobs(self, delta: Delta) -> ChatLogprobs | None:
-        if (k := self._top) is None:
+        if self._top is None:
             return None
+        return ChatLogprobs(self._entries(delta.ids, delta.scores, range(len(delta.ids))))
 
+    def _entries(self, ids: Sequence[int], table: ScoreTable, places: range) -> list[TokenLogprob]:
         def entries(some: range) -> list[TokenLogprob]:
-            tokens = zip(some, delta.ids[some.start : some.stop], strict=True)
-            return [self._entry(token, delta.scores, at, k) for at, token in tokens]
+            some = places[some.start : some.stop]
+            tokens = zip(some, ids[some.start : some.stop], strict=True)
+            return [self._entry(token, table, at) for at, token in tokens]
 
-        return ChatLogprobs(listed(len(delta.ids), 4 * self.request.width, entries))
+        return listed(len(places), 4 * self.request.width, entries)
 
-    def _entry(self, token: int, table: ScoreTable, at: int, k: int) -> TokenLogprob:
+    def _entry(self, token: int, table: ScoreTable, at: int) -> TokenLogprob:
         labels, piece = self._labels, self._service.tokenizer.vocabulary.piece
         with_ids = self._options.return_token_ids
         top = [
             Alternative(labels[other], logprob, tuple(piece(other)), other if with_ids else None)
-            for other, logprob in alternatives(table, at, k, int).items()
+            for other, logprob in alternatives(table, at, self._top or 0, int).items()
         ]
         entry = TokenLogprob(labels[token], table.logprobs[at], tuple(piece(token)), top)
         if with_ids:
             entry.id, entry.rank = token, table.ranks[at]
         return entry
+
+
+def _has_parts(service: Service, body: ChatBody) -> bool:
+    needs = body.tools or not body.include_reasoning
+    if body.separate_reasoning is not None:
+        if needs and not body.separate_reasoning:
+            text = "With `tools` or `include_reasoning: false`, reasoning is always separate."
+            raise RequestError(text, param="separate_reasoning")
+        return body.separate_reasoning
+    if needs or body.reasoning_effort:
+        return True
+    config = service.config
+    if config.separate_reasoning is not None:
+        return config.separate_reasoning
+    return service.tokenizer.separates_reasoning or config.response_template is not None

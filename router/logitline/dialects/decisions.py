@@ -24,6 +24,7 @@ from logitline.dialects.decisions_body import (
 )
 from logitline.dialects.messages import characters
 from logitline.dialects.parts import listed
+from logitline.dialects.responses import ResponseUsage, response_usage
 from logitline.errors import RequestError
 
 _FIELDS = {"prompt": "input"} | dict.fromkeys(("n", "ids", "logprobs", "prompt_logprobs"), "questions")
@@ -64,27 +65,10 @@ class ScoreAnswer(Answered, tag="score"):
 Answer = PredicateAnswer | ChoiceAnswer | ScoreAnswer
 
 
-class InputDetails(Struct):
-    cached_tokens: int
-    cache_write_tokens: int
-
-
-class OutputDetails(Struct):
-    reasoning_tokens: int = 0
-
-
-class DecisionUsage(Struct):
-    input_tokens: int
-    input_tokens_details: InputDetails
-    output_tokens: int
-    output_tokens_details: OutputDetails
-    total_tokens: int
-
-
 class Decision(Struct):
     answers: list[Answer]
     model: str
-    usage: DecisionUsage
+    usage: ResponseUsage
     system_fingerprint: str
     weight_version: str
 
@@ -131,14 +115,7 @@ class DecisionCall(Call):
         answers = listed(
             len(self._questions), 4 * most, lambda some: [answer(*self._questions[at]) for at in some]
         )
-        counted = serving.usage()
-        usage = DecisionUsage(
-            input_tokens=counted.prompt,
-            input_tokens_details=InputDetails(counted.cached, counted.prompt - counted.cached),
-            output_tokens=counted.completion,
-            output_tokens_details=OutputDetails(),
-            total_tokens=counted.prompt + counted.completion,
-        )
+        usage = response_usage(serving)
         return Decision(answers, self._model, usage, serving.fingerprint, serving.weight_version)
 
 

@@ -105,13 +105,15 @@ def question_prompt(
         messages, asked = messages[:-1], f"{messages[-1]['content']}\n\n{asked}"
     try:
         # A reasoning model would otherwise open its reply with a thought, not a label.
-        return tokenizer.render_chat(
+        text = tokenizer.render_chat(
             [*messages, {"role": "user", "content": asked}],
             variables={"enable_thinking": False},
             marked=marked,
         )
     except RequestError as error:
         raise RequestError(error.message, param="input") from None
+    regions = tokenizer.regions
+    return text + regions.format.answer_lead(regions.written(text)) if regions else text
 
 
 def wording(question: Question) -> str:

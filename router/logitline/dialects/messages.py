@@ -1,30 +1,59 @@
 """Chat messages, and the ids that the model's template makes of them."""
 
-from typing import Annotated, Any, Literal, Protocol
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, NamedTuple, Protocol
 
-from msgspec import Meta
+import msgspec
+from msgspec import Meta, Struct
 
 from logitline.core import Service
 from logitline.dialects.sampling import Strict
+from logitline.dialects.structure import count_numbers
+from logitline.dialects.tools import FunctionTool, for_template
 from logitline.errors import RequestError
+from logitline.limits import Limits
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 _FRAME_CHARACTERS = 16  # what a message or a value counts for even when it is empty
 
 
 class TextPart(Strict, tag="text"):
     text: str
+    cache_control: Any = None  # every prefix is cached
+
+
+class RefusalPart(Strict, tag="refusal", rename={"text": "refusal"}):
+    text: str
+
+
+class CalledFunction(Strict):
+    name: str
+    arguments: str | dict[str, Any] = ""
+    parsed_arguments: Any = None
+
+
+class EarlierCall(Strict, kw_only=True):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: CalledFunction
+    index: int = 0
 
 
 class Message(Strict, kw_only=True):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[TextPart] | None = None
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[TextPart | RefusalPart] | None = None
+    refusal: str | None = None
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: tuple[Any, ...] = ()
-    # These change nothing. The SDK's own messages, sent back as history, have the last two.
+    reasoning: str | None = None
+    tool_calls: list[EarlierCall] = msgspec.field(default_factory=list)
+    tool_call_id: str | None = None
+    # These change nothing. The SDKs' own messages have them, and are sent back as history.
     type: Any = None
     annotations: Any = None
     parsed: Any = None
+    provider_specific_fields: Any = None
 
 
 Messages = Annotated[list[Message], Meta(min_length=1)]
@@ -34,33 +63,46 @@ class TemplateOptions(Protocol):
     add_generation_prompt: bool | None
     continue_final_message: bool
     chat_template_kwargs: dict[str, Any] | None
+    tools: tuple[FunctionTool, ...]
+    documents: tuple[dict[str, Any], ...]
+    reasoning_effort: Effort | None
 
     @property
     def sanitize_control_tokens(self) -> bool | None:
         """None is true."""
 
 
-def chat_ids(service: Service, messages: list[Message], options: TemplateOptions) -> list[int]:
-    """They have their special tokens already."""
-    if options.continue_final_message and options.add_generation_prompt:
+class ChatPrompt(NamedTuple):
+    ids: list[int]  # with their special tokens
+    written: str  # what it has of the reply, if the model has a response template
+    tools: list[dict[str, Any]]
+
+
+def chat_prompt(service: Service, messages: list[Message], options: TemplateOptions) -> ChatPrompt:
+    continued = options.continue_final_message
+    if continued and options.add_generation_prompt:
         raise RequestError(
             "`continue_final_message` cannot be combined with `add_generation_prompt`.",
             param="continue_final_message",
         )
-    # Rendering copies everything several times, so what cannot fit is refused before that.
-    service.check_characters(characters(messages) + characters(options.chat_template_kwargs))
     tokenizer, marked = service.tokenizer, options.sanitize_control_tokens is not False
+    variables = _variables(service, options)
+    # Rendering copies everything several times, so what cannot fit is refused before that.
+    service.check_characters(characters(messages) + characters(variables) + characters(options.tools))
+    opened = options.add_generation_prompt is not False and not continued
+    listed = for_template(options.tools) if options.tools else []
     text = tokenizer.render_chat(
-        [_for_template(message) for message in messages],
-        add_generation_prompt=options.add_generation_prompt is not False
-        and not options.continue_final_message,
-        continue_final_message=options.continue_final_message,
-        variables=options.chat_template_kwargs,
+        _history(messages, service.config.limits),
+        add_generation_prompt=opened,
+        continue_final_message=continued,
+        variables=variables,
+        tools=listed,
         marked=marked,
     )
     ids = service.encode_with(tokenizer.encoder(marked=marked), text)
     service.check_tokens(ids)
-    return ids
+    in_reply = opened or (continued and messages[-1].role == "assistant")
+    return ChatPrompt(ids, tokenizer.regions.written(text) if tokenizer.regions and in_reply else "", listed)
 
 
 def characters(value: object) -> int:
@@ -71,24 +113,72 @@ def characters(value: object) -> int:
         case TextPart():
             return len(value.text) + 1
         case Message():
-            return sum(map(characters, (value.content, value.name, value.reasoning_content)))
+            thought = value.reasoning_content or value.reasoning
+            return sum(map(characters, (value.content, value.refusal, value.name, thought, value.tool_calls)))
+        case Struct():
+            return sum(map(characters, msgspec.structs.astuple(value)))
         case dict():
             return characters([*value, *value.values()])
-        case list():
+        case list() | tuple():
             return sum(map(characters, value)) + _FRAME_CHARACTERS * len(value)
     return 0
 
 
-def _for_template(message: Message) -> dict[str, str]:
-    if message.tool_calls:
-        raise RequestError("`tool_calls`: Tool calls are not supported.", param="tool_calls")
-    if message.content is None and message.role != "assistant":
-        raise RequestError(f"`content`: A {message.role} message needs it.", param="content")
-    content = message.content or ""
-    fields = {
-        "role": message.role,
-        "content": content if isinstance(content, str) else "\n".join(part.text for part in content),
-        "name": message.name,
-        "reasoning_content": message.reasoning_content,
+def text_of(message: Message) -> str:
+    content = message.content or message.refusal or ""
+    return content if isinstance(content, str) else "\n".join(part.text for part in content)
+
+
+def _variables(service: Service, options: TemplateOptions) -> dict[str, Any]:
+    tokenizer, variables = service.tokenizer, options.chat_template_kwargs or {}
+    if options.documents:
+        if "documents" not in tokenizer.chat_template:
+            raise RequestError("`documents`: This model's chat template has none.", param="documents")
+        variables = {"documents": list(options.documents)} | variables
+    if effort := options.reasoning_effort:
+        if not tokenizer.takes_effort(effort):
+            raise RequestError(
+                "This model's chat template has no switch for this kind of reasoning.",
+                param="reasoning_effort",
+            )
+        variables = {"reasoning_effort": effort} | tokenizer.thinking_switch(effort != "none") | variables
+    return variables
+
+
+def _history(messages: Sequence[Message], limits: Limits) -> list[dict[str, Any]]:
+    history, called = [], {}
+    for message in messages:
+        role = message.role
+        if message.content is None and role != "assistant":
+            raise RequestError(f"`content`: A {role} message needs it.", param="content")
+        if message.tool_calls and role != "assistant":
+            raise RequestError("`tool_calls`: Only an assistant's message has them.", param="tool_calls")
+        called |= {call.id: call.function.name for call in message.tool_calls}
+        fields = {
+            "role": role,
+            "content": text_of(message),
+            # Only chat lets a result name its tool, and the ids must not depend on the dialect.
+            "name": called.get(message.tool_call_id or "", message.name) if role == "tool" else message.name,
+            "reasoning_content": message.reasoning or message.reasoning_content,
+            "tool_calls": [_call(call, limits) for call in message.tool_calls] or None,
+            "tool_call_id": message.tool_call_id,
+        }
+        history.append({key: value for key, value in fields.items() if value is not None})
+    return history
+
+
+def _call(call: EarlierCall, limits: Limits) -> dict[str, Any]:
+    """Templates take the arguments as an object."""
+    arguments = call.function.arguments or {}
+    if isinstance(arguments, str):
+        try:
+            count_numbers(arguments.encode(), limits)
+            arguments = msgspec.json.decode(arguments, type=dict[str, Any])
+        except (msgspec.DecodeError, RequestError) as error:
+            text = f"`arguments`: Those of a call to `{call.function.name[:128]}` are no JSON object: {error}"
+            raise RequestError(text, param="arguments") from None
+    return {
+        "id": call.id,
+        "type": "function",
+        "function": {"name": call.function.name, "arguments": arguments},
     }
-    return {key: value for key, value in fields.items() if value is not None}

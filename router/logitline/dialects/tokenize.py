@@ -6,8 +6,9 @@ from msgspec import Struct
 
 from logitline.core import Service
 from logitline.core.request import in_dialect
-from logitline.dialects.messages import Messages, chat_ids
+from logitline.dialects.messages import Effort, Messages, chat_prompt
 from logitline.dialects.sampling import Strict
+from logitline.dialects.tools import FunctionTool
 from logitline.errors import RequestError
 
 
@@ -18,6 +19,9 @@ class TokenizeBody(Strict, kw_only=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] | None = None
+    tools: tuple[FunctionTool, ...] = ()
+    documents: tuple[dict[str, Any], ...] = ()
+    reasoning_effort: Effort | None = None
     sanitize_control_tokens: bool | None = None  # by default true for messages
     model: str | None = None
 
@@ -40,12 +44,15 @@ class Detokenized(Struct):
 def tokenize(service: Service, body: TokenizeBody) -> Tokenized:
     service.check_model(body.model)
     if body.messages is None and body.prompt is not None:
+        for field in "tools", "documents", "reasoning_effort":
+            if getattr(body, field):
+                raise RequestError(f"`{field}` needs `messages`.", param=field)
         if body.sanitize_control_tokens:
             text = "`sanitize_control_tokens` needs `messages`: a `prompt` keeps its control tokens."
             raise RequestError(text, param="sanitize_control_tokens")
         tokens = service.encode(body.prompt, body.add_special_tokens)
     elif body.messages is not None and body.prompt is None:
-        tokens = chat_ids(service, body.messages, body)
+        tokens = chat_prompt(service, body.messages, body).ids
     else:
         raise RequestError("Give either `prompt` or `messages`.", param="prompt")
     return Tokenized(tokens, len(tokens), service.declared.ctx)

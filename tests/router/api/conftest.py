@@ -1,6 +1,7 @@
 import pytest
 
 from logitline_protocol.fake import FakeModel
+from tests.support.agent import running_agent
 from tests.support.api import running_api
 from tests.support.server import fake_engines
 
@@ -23,3 +24,9 @@ def slow_api():
 @pytest.fixture(scope="session")
 def fake():
     return FakeModel(vocab=49_200)
+
+
+@pytest.fixture(scope="session")
+def agent(tmp_path_factory):
+    with running_agent(tmp_path_factory.mktemp("agent"), template_date="2001-02-03") as agent:
+        yield agent

@@ -64,8 +64,8 @@ def test_health_generate_needs_a_token_to_come(api, monkeypatch):
 
 
 def test_a_404_names_its_path_but_not_its_query(api):
-    detail = json.loads(api.send("/v1/embeddings?key=secret", {}).text)["detail"]
-    assert "POST '/v1/embeddings'" in detail and "secret" not in detail
+    message = api.error("/v1/embeddings?key=secret", {}, status=404)["message"]
+    assert "POST '/v1/embeddings'" in message and "secret" not in message
 
 
 def test_the_checkpoints_defaults_fill_in_only_what_a_request_leaves_out(tmp_path, monkeypatch):

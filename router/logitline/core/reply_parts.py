@@ -1,0 +1,24 @@
+"""What a chat's reply consists of. A part's `end` counts the tokens so far."""
+
+from msgspec import Struct
+
+
+class Text(Struct):
+    end: int
+    text: str
+
+
+class Reasoning(Struct):
+    end: int
+    text: str
+
+
+class ToolCall(Struct):
+    end: int
+    index: int
+    id: str
+    name: str
+    arguments: str  # a JSON object
+
+
+Part = Text | Reasoning | ToolCall
