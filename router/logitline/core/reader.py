@@ -24,7 +24,7 @@ class Reading:
         written: str,
         tools: Sequence[dict[str, Any]],
     ) -> None:
-        self.regions, self.control, self.tools = regions, control, tools
+        self.regions, self.control, self.tools = regions, control, regions.format.parser_tools(tools)
         self.written = written + _SEAM if written.strip() else written
         self._prompt = hashlib.sha256(array("i", prompt)).hexdigest() if tools else ""
 

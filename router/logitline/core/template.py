@@ -3,7 +3,7 @@
 import inspect
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from datetime import date
 from functools import cached_property
 from typing import Any
@@ -12,14 +12,12 @@ from msgspec import Struct
 from tokenizers import Tokenizer, models
 
 from logitline.core.control import ControlTokens
+from logitline.core.formats import ReplyFormat
+from logitline.core.tool_history import Message, ToolHistory, Tools
 from logitline.errors import RequestError
 from logitline_protocol.files import Files, converted, one_line
 
-Message = dict[str, Any]
-Tools = Sequence[dict[str, Any]]
-
 _NOW = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
-_PROBE = "probed_tool"
 
 
 class _Named(Struct):
@@ -55,33 +53,28 @@ def on_date(source: str, today: date) -> str:
 
 
 class Template:
-    def __init__(self, sources: dict[str, str], named_tokens: dict[str, str], control: ControlTokens) -> None:
+    def __init__(
+        self,
+        sources: dict[str, str],
+        named_tokens: dict[str, str],
+        control: ControlTokens,
+        form: ReplyFormat | None,
+    ) -> None:
         # This takes seconds, in which the workers can already start.
         from transformers import PreTrainedTokenizerFast
 
         # Only its rendering is used, so it needs no vocabulary.
         renderer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.BPE()), chat_template=sources)  # type: ignore[no-untyped-call]
         self._apply: Callable[..., object] = renderer.apply_chat_template
-        self._named_tokens, self._control = named_tokens, control
+        self._named_tokens, self._control, self._format = named_tokens, control, form
         self._knows_developer = "developer" in sources["default"]
         # Through these a request could replace the template with code of its own, or change what comes back.
         parameters = inspect.signature(self._apply).parameters
         self._reserved = {*parameters, "self", "conversations", "messages"} - {"documents"}
 
     @cached_property
-    def _tools_place(self) -> str | None:
-        """Found by trial, since a template passes over what it does not know."""
-        tool = {"name": _PROBE, "description": "", "parameters": {"type": "object", "properties": {}}}
-        for place in "tools", "xml_tools", "system":
-            messages, variables = _with_tools(
-                [{"role": "user", "content": "?"}], {}, [{"type": "function", "function": tool}], place
-            )
-            try:
-                if _PROBE in self._text(messages, variables | {"add_generation_prompt": True}):
-                    return place
-            except RequestError:
-                continue
-        return None
+    def _tool_history(self) -> ToolHistory:
+        return ToolHistory(self._applied, self._format)
 
     def render(
         self,
@@ -99,42 +92,28 @@ class Template:
             )
         if not self._knows_developer:
             messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
-        if tools or any(m["role"] == "tool" or "tool_calls" in m for m in messages):
-            if self._tools_place is None:
-                field = "tools" if tools else "messages"
-                text = f"`{field}`: This model's chat template cannot render tools, calls or results."
-                raise RequestError(text, param=field)
-            messages, variables = _with_tools(messages, variables, tools, self._tools_place)
-        text = self._text(messages, variables | options)
+        text = self._text(messages, variables | options, tools)
         if not marked:
             return text
         control = self._control
         marked_messages = [control.marked_message(message) for message in messages]
         marked_variables = {name: control.marked(value) for name, value in variables.items()}
-        if marked_messages == messages and marked_variables == variables:
+        marked_tools = [control.marked(tool) for tool in tools]
+        if (marked_messages, marked_variables, marked_tools) == (messages, variables, list(tools)):
             return text
-        with_marks = self._text(marked_messages, marked_variables | options)
+        with_marks = self._text(marked_messages, marked_variables | options, marked_tools)
         # A mark can sway a template that looks into its strings, so it stays only where it is needed.
         return text if control.pattern.findall(text) == control.pattern.findall(with_marks) else with_marks
 
-    def _text(self, messages: list[Message], arguments: dict[str, Any]) -> str:
+    def _text(self, messages: list[Message], arguments: dict[str, Any], tools: Tools) -> str:
+        if tools or any(message["role"] == "tool" or "tool_calls" in message for message in messages):
+            messages, arguments = self._tool_history.fit(messages, arguments, tools)
+        return self._applied(messages, arguments)
+
+    def _applied(self, messages: list[Message], arguments: dict[str, Any]) -> str:
         try:
             return str(self._apply(messages, tokenize=False, **self._named_tokens | arguments))
         except Exception as error:  # A template is a program, and raises what it likes.
             raise RequestError(
                 f"The chat template refused `messages`: {one_line(error)}", param="messages"
             ) from None
-
-
-def _with_tools(
-    messages: list[Message], variables: dict[str, Any], tools: Tools, place: str
-) -> tuple[list[Message], dict[str, Any]]:
-    if not tools:
-        return messages, variables
-    if place != "system":
-        return messages, variables | {place: list(tools)}
-    # Phi-4's template reads them as JSON text in the system message.
-    if messages[0]["role"] != "system":
-        messages = [{"role": "system", "content": ""}, *messages]
-    listed = json.dumps([tool["function"] for tool in tools], ensure_ascii=False)
-    return [messages[0] | {"tools": listed}, *messages[1:]], variables

@@ -11,7 +11,8 @@ import tokenizers
 from logitline.core.control import ControlTokens, MarkedEncoder
 from logitline.core.formats import find_format
 from logitline.core.regions import Regions
-from logitline.core.template import Message, Template, Tools, on_date, read_templates
+from logitline.core.template import Template, on_date, read_templates
+from logitline.core.tool_history import Message, Tools
 from logitline.core.vocabulary import Vocabulary
 from logitline.core.windows import Windows
 from logitline.errors import RequestError, StartupError
@@ -49,10 +50,10 @@ class Tokenizer:
         self.has_chat_template = bool(sources)
         every_source = "\n".join(sources.values())
         self.control = ControlTokens(self._backend, every_source)
-        self._template = Template(sources, saved.named, self.control) if sources else None
         self._switches = set(_SWITCH.findall(self.chat_template))
         own = saved.settings.get("response_template")
         form = find_format(every_source, own, response_template, self.control.ids)
+        self._template = Template(sources, saved.named, self.control, form) if sources else None
         self.regions = Regions(form) if form else None
         self.separates_reasoning = config.get("model_type") not in _WITH_REASONING_IN_CONTENT
 

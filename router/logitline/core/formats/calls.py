@@ -43,6 +43,10 @@ class CallSyntax(ABC):
     def call(self, lark: Lark, name: str, arguments: Schema) -> str:
         """One call of one tool."""
 
+    def write(self, functions: Sequence[dict[str, Any]]) -> str:
+        """Earlier calls, for a chat template that leaves them out. Empty where no such template is known."""
+        return ""
+
     def after_opener(self, lark: Lark, call: str, parallel: bool) -> str:
         """All that is left of the reply, given the rule for any one call."""
         return f"{call} ({lark.markup(self.openers[0])} {call})*" if parallel else call

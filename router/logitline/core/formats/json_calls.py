@@ -41,6 +41,13 @@ class JsonCalls(CallSyntax):
         head = f"{{{name_key}: {json.dumps(name, ensure_ascii=False)}, {arguments_key}: "
         return f'{literal(head)} {lark.json(arguments.node)} {self._extra} "}}"'
 
+    def write(self, functions: Sequence[dict[str, Any]]) -> str:
+        calls = [dict(zip(self._keys, (each["name"], each["arguments"]), strict=True)) for each in functions]
+        if self._listed:
+            return self.openers[0] + json.dumps(calls, ensure_ascii=False) + self._closer
+        texts = (json.dumps(call, ensure_ascii=False) for call in calls)
+        return "\n".join(f"{self.openers[0]}\n{text}\n{self._closer}" for text in texts)
+
     def after_opener(self, lark: Lark, call: str, parallel: bool) -> str:
         if self._listed:
             call = f'"[" {call} (", " {call})* "]"' if parallel else f'"[" {call} "]"'
