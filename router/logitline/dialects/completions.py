@@ -1,7 +1,7 @@
 """POST /v1/completions."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from msgspec import Struct
 
@@ -24,6 +24,7 @@ from logitline.dialects.parts import listed
 from logitline.dialects.prompt_logprobs import PackedLogprobs, PromptEntries
 from logitline.dialects.prompts import Prompts, as_batch, ids_of
 from logitline.dialects.sampling import Count
+from logitline.errors import RequestError
 
 _DEFAULT_MAX_TOKENS = 16
 
@@ -35,6 +36,7 @@ class CompletionBody(OpenAIBody, kw_only=True):
     logprobs: Count | None = None
     echo: bool = False
     add_special_tokens: bool = True
+    tools: tuple[Any, ...] = ()  # the released schema lists it
 
 
 class CompletionLogprobs(Struct, omit_defaults=True):
@@ -63,6 +65,8 @@ class CompletionCall(OpenAICall):
 
     def __init__(self, service: Service, body: CompletionBody) -> None:
         super().__init__(service, body)
+        if body.tools:
+            raise RequestError("Tool calls need /v1/chat/completions.", param="tools")
         prompts = as_batch(body.prompt)
         check_limit(len(prompts), service.config.limits, "max_prompts", "prompt")
         self._top = 0 if body.logprobs is None and body.logprob_token_ids else body.logprobs

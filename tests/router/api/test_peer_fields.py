@@ -72,6 +72,7 @@ def test_generate_takes_ebnf_beside_empty_fields(api, sent):
         ("bad_words", {"bad_words": ["a"] * 257}),
         ("bad_words", {"bad_words": ["a" * 16_385]}),
         ("truncate_prompt_tokens", {"truncate_prompt_tokens": 0}),
+        ("tools", {"tools": [{"type": "function"}]}),
         ("rid", {"rid": "a", "request_id": "b"}),
     ],
 )
