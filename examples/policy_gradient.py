@@ -78,6 +78,8 @@ def main(
 ) -> None:
     """Train a model to write numbers, and fail if trainer and engine disagree."""
     disable_progress_bar()
+    # Where two threads make torch's first call into its vector maths, one can be off by 1.5e-4.
+    torch.ones(1).cos()
     # It stays in evaluation mode, since dropout would make it another policy than the engine's.
     policy = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     optimizer = torch.optim.Adam(policy.parameters(), lr=learning_rate, fused=True)
