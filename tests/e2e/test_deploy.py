@@ -103,7 +103,8 @@ def test_the_commands_serve_a_model_and_survive_a_workers_sigterm(describe, tmp_
     (tmp_path / "sitecustomize.py").write_text(
         NAME_SERVER.format(name=deployment.workers_name, addresses=WORKERS)
     )
-    environment = os.environ | deployment.environment | {"PYTHONPATH": str(tmp_path)}
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | deployment.environment | {"PYTHONPATH": path}
     with contextlib.ExitStack() as stack:
         workers = [start(deployment.worker, address) for address in WORKERS]
         start(deployment.router, ROUTER)

@@ -5,6 +5,7 @@ imports makes up for that, since a borrowed package could hide a dependency that
 """
 
 import ast
+import re
 import subprocess
 import sys
 import sysconfig
@@ -97,6 +98,7 @@ def test_the_installed_wheel_serves_a_model_and_the_page(environment, tmp_path, 
     with serve({"model": write_tiny_model(tmp_path / "model")}, env=empty_cache) as server:
         (worker,) = server.serving()
         assert Path(f"/proc/{worker['pid']}/cmdline").read_text().startswith(str(environment))
+        assert {"select", "matmul", "attend"} <= set(re.findall(r"compiling .* once: (\w+)", server.log))
 
         body = {
             "prompt": [5, 6, 7],

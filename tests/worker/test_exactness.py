@@ -1,3 +1,4 @@
+import os
 import random
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from logitline_worker.backends.cpu import host
 from tests.support.tiny_model import FAMILY_NAMES, VOCABULARY, write_tiny_model
 from tests.support.worker import alone, ask, cpu_backend, make_worker, request, run
 from tests.worker.schedules import PROCESSORS, digest, mixed_requests
@@ -15,6 +17,15 @@ from tests.worker.schedules import PROCESSORS, digest, mixed_requests
 CASES = [(family, 0) for family in FAMILY_NAMES] + [
     (family, seed) for family in ("llama", "mistral", "qwen3_5_text") for seed in (1, 2)
 ]
+# It compiles for itself, since the usual compiling process would not know of the other tile shape.
+ON_ANOTHER_PROCESSOR = """
+import runpy
+from logitline_worker.backends.cpu import host
+host.WIDE_REGISTERS = {wide}
+from logitline_worker.backends.cpu import build
+build.Kernels._load = lambda self, new: self._compiled.update(zip(new, map(build._compile, new)))
+runpy.run_module("tests.worker.schedules", run_name="__main__")
+"""
 
 
 def tiny_model(folder, family, seed=0):
@@ -127,22 +138,15 @@ def test_nan_left_in_recycled_memory_reaches_no_other_request(tmp_path, family):
     assert run(worker, [begin]) == solo_replies(tiny, [begin])
 
 
-@pytest.mark.parametrize(
-    "preamble",
-    [
-        "import os; os.environ['NUMBA_CPU_NAME'] = 'generic'",
-        "from logitline_worker.backends.cpu import host; host.WIDE_REGISTERS = not host.WIDE_REGISTERS",
-    ],
-    ids=["no vector extensions", "the other tile shape"],
-)
-def test_the_instruction_set_changes_no_bit(tmp_path, preamble):
+def test_neither_the_instruction_set_nor_the_tile_shape_changes_a_bit(tmp_path):
+    """Both differ in one run, because each set of kernels takes half a minute to compile."""
     models = [
         tiny_model(tmp_path, family) for family in ("gpt2", "qwen3", "mistral", "gpt_oss", "qwen3_5_text")
     ]
-    program = f"{preamble}; import runpy; runpy.run_module('tests.worker.schedules', run_name='__main__')"
+    program = ON_ANOTHER_PROCESSOR.format(wide=not host.WIDE_REGISTERS)
     command = [sys.executable, "-c", program, *map(str, models)]
-    child = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert child.stdout.splitlines()[-1].split() == [digest(model) for model in models]
+    printed = subprocess.check_output(command, env=os.environ | {"NUMBA_CPU_NAME": "generic"}, text=True)
+    assert printed.splitlines()[-1].split() == [digest(model) for model in models]
 
 
 def test_control_stock_torch_does_depend_on_the_batch(tiny):

@@ -12,12 +12,18 @@ from tests.support.worker import Reply, alone, make_worker, request
 
 
 def test_a_first_start_leaves_the_compiling_to_another_process(tmp_path):
-    program = f"from {backend.__name__} import CpuBackend; print(CpuBackend(1, print).compilations)"
+    """With the smallest kernel. The test of the installed wheel has a whole first start."""
+    program = (
+        "from logitline_worker.backends.cpu import build\n"
+        "from logitline_worker.backends.cpu.ops import pointwise\n"
+        "print(build.Kernels(print, pointwise.KERNELS).counter.count)"
+    )
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
     *progress, compilations = subprocess.check_output(
         [sys.executable, "-c", program], env=environment, text=True
     ).splitlines()
-    assert [line.partition("once: ")[2] for line in progress] == ["pack_panels", "lead", "help_out", "select"]
+    compiled = [line.partition("once: ")[2] for line in progress]
+    assert compiled == ["pack_panels", "lead", "help_out", "pointwise"]
     assert compilations == "0"
 
 
