@@ -8,6 +8,13 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 _FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+# Chromium builds its address bar's popups as pages of their own in every window, a third of a test's time.
+_UNUSED = ["WebUIOmniboxPopup", "WebUIOmniboxAimPopup", "SpareRendererForSitePerProcess"]
+# A second --disable-features replaces Playwright's, so these repeat what keeps it quiet and off the network.
+_QUIET = [
+    *("AimEnabled", "HttpsUpgrades", "LensOverlay", "MediaRouter", "NetworkTimeServiceQuerying"),
+    *("OptimizationHints", "PaintHolding", "PreconnectToSearch", "Translate"),
+]
 _PATIENCE_MS = 30_000
 
 
@@ -20,7 +27,8 @@ def chromium():
         give_up("the page's tests need chromium on PATH (apt-get install chromium)")
     expect.set_options(timeout=_PATIENCE_MS)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=_FLAGS)
+        flags = [*_FLAGS, "--disable-features=" + ",".join(_UNUSED + _QUIET)]
+        yield playwright.chromium.launch(executable_path=path, args=flags)
 
 
 class Tab:

@@ -50,6 +50,37 @@ def use_interpreter():
     for function in _cast, tl.sum.fn:
         interpreter._patch_lang(function)
     interpreter._patch_lang = lambda function: interpreter._LangPatchScope()
+    _work_out_each_type_once()
+
+
+def _work_out_each_type_once():
+    """Half of the remaining time would go to deriving the same few shapes and types for every value."""
+    init_block, init_tensor, numpy_type = (
+        tl.block_type.__init__,
+        tl.tensor.__init__,
+        interpreter._get_np_dtype,
+    )
+    blocks, tensors, numpy_types = {}, {}, {}
+
+    def block(self, element, shape):
+        key = element.name, *shape
+        if key not in blocks:
+            init_block(self, element, shape)
+            blocks[key] = vars(self).copy()
+        vars(self).update(blocks[key])
+
+    def tensor(self, handle, type):
+        if type.name not in tensors:
+            init_tensor(self, None, type)
+            tensors[type.name] = vars(self).copy()
+        vars(self).update(tensors[type.name], handle=handle)
+
+    def known_numpy_type(type):
+        if type.name not in numpy_types:
+            numpy_types[type.name] = numpy_type(type)
+        return numpy_types[type.name]
+
+    tl.block_type.__init__, tl.tensor.__init__, interpreter._get_np_dtype = block, tensor, known_numpy_type
 
 
 def _values(handle):

@@ -18,7 +18,7 @@ import urllib.request
 from pathlib import Path
 
 LOGITLINE = [sys.executable, "-m", "logitline"]
-FAKE_ENGINE = [sys.executable, "-m", "logitline_protocol.fake"]
+FAKE_ENGINE = [sys.executable, "-P", str(Path(__file__).with_name("fake_engine.py"))]
 CALL_SECONDS = 120
 
 
