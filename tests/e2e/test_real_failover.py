@@ -38,17 +38,14 @@ KINDS = [
     {"echo": True, "prompt_logprobs": 2},
 ]
 BEAMS = {"use_beam_search": True, "n": 2, "max_tokens": 24}
-
-
-@pytest.fixture(scope="module", params=["llama", "qwen3_5_moe_text"])
-def family(request):
-    return request.param
+# It has all that a resumed reply must rebuild: attention's pages and a recurrent state, beside experts.
+FAMILY = "qwen3_5_moe_text"
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory, family):
+def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("real")
-    write_tiny_model(folder / "model", family)
+    write_tiny_model(folder / "model", FAMILY)
     (folder / "fuse.py").write_text(FUSE)
     return folder
 
@@ -89,18 +86,16 @@ def test_five_kills_under_200_requests_change_no_bit(server, folder):
     assert sum(replica["restarts"] for replica in server.status()["replicas"]) == 5
 
 
-def test_a_restarted_worker_serves_the_updated_weights_and_a_bad_checkpoint_changes_nothing(
-    server, folder, family
-):
+def test_a_restarted_worker_serves_the_updated_weights_and_a_bad_checkpoint_changes_nothing(server, folder):
     body = {"prompt": [5, 6, 7], "max_tokens": 4, "logprobs": 0, "seed": 0}
     old = choices(server, body)
-    write_tiny_model(folder / "next", family, seed=1)
+    write_tiny_model(folder / "next", FAMILY, seed=1)
     update = {"model_path": str(folder / "next"), "weight_version": "v1"}
     assert server.call("/update_weights_from_disk", update)[0] == 200
     new = choices(server, body)
     assert new != old
 
-    write_tiny_model(folder / "cut", family)
+    write_tiny_model(folder / "cut", FAMILY)
     for weights in (folder / "cut").glob("*.safetensors"):
         os.truncate(weights, weights.stat().st_size // 2)
     assert server.call("/update_weights_from_disk", {"model_path": str(folder / "cut")})[0] == 400
@@ -109,7 +104,7 @@ def test_a_restarted_worker_serves_the_updated_weights_and_a_bad_checkpoint_chan
     assert choices(server, body) == new
     assert server.call("/model_info")[1]["weight_version"] == "v1"
 
-    write_tiny_model(folder / "next", family)  # the first weights again, over those that are being served
+    write_tiny_model(folder / "next", FAMILY)  # the first weights again, over those that are being served
     assert choices(server, body) == new
     assert server.call("/update_weights_from_disk", update | {"weight_version": "v2"})[0] == 200
     assert choices(server, body) == old
