@@ -67,11 +67,14 @@ def worker(
         specs = _processor_specs(processor or [])
         # The kernels have their own threads, and idle pools would only compete with them.
         os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
+        gc.disable()  # The imports leave next to no garbage, and looking for it would take half a second.
         from logitline_worker.backends.devices import open_backend
         from logitline_worker.checkpoint.checkpoint import Checkpoint
         from logitline_worker.engine.worker import Settings, Worker
         from logitline_worker.sampling.processors import load_processors
 
+        gc.freeze()
+        gc.enable()
         settings = Settings(
             slots, context, kv_tokens, step_tokens, speculation, weight_version, load_processors(specs)
         )
