@@ -10,12 +10,16 @@ import statistics
 from typing import NamedTuple
 
 import pytest
+import torch
 from transformers import AutoConfig, AutoTokenizer
 
 from logitline_protocol.files import Files
+from logitline_protocol.machine import usable_threads
 from logitline_worker.models.registry import read_family
 from tests.support.oracle import load_oracle, oracle_logprobs
 from tests.support.server import serve
+
+torch.set_num_threads(usable_threads())  # This file runs alone, and the oracle has made torch's first call.
 
 TEXT = (
     "The lighthouse keeper kept a ledger of every ship that passed. In March 1887 she counted 214 of them, "

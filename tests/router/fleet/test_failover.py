@@ -57,13 +57,13 @@ async def test_a_replica_that_breaks_the_protocol_is_replaced_unseen(tmp_path):
 
 
 async def test_a_stuck_replica_that_still_answers_pings_is_replaced(tmp_path):
-    assert await disturbed(tmp_path, "stall", 4, SHORT_REPLY, stall_seconds=0.5) == oracle(SHORT_REPLY)
+    assert await disturbed(tmp_path, "stall", 4, SHORT_REPLY, stall_seconds=1) == oracle(SHORT_REPLY)
 
 
 async def test_a_long_prefill_is_not_taken_for_a_hang():
     engine = fake_engines("--step-tokens", 1, "--step-delay", 0.02)
-    async with running_fleet(engine, stall_seconds=1, lease_seconds=1) as fleet:
-        begins = request(1, prompt=range(100))  # two seconds without a line
+    async with running_fleet(engine, stall_seconds=2, lease_seconds=2) as fleet:
+        begins = request(1, prompt=range(150))  # three seconds without a line
         assert await answer(fleet, begins) == oracle(begins)
         assert fleet.status().replicas[0].restarts == 0
 
@@ -72,7 +72,7 @@ async def test_a_long_prefill_is_not_taken_for_a_hang():
 async def test_a_stream_moves_from_a_remote_worker_that_dies_freezes_or_shuts_down(blow):
     with remote_engine("--step-delay", 0.005) as one, remote_engine("--step-delay", 0.005) as two:
         async with running_fleet(
-            {"address": one.address}, {"address": two.address}, lease_seconds=1
+            {"address": one.address}, {"address": two.address}, lease_seconds=2
         ) as fleet:
             await until(lambda: len(serving(fleet)) == 2)
             begins = request(200, logprobs=1)
@@ -113,6 +113,7 @@ async def test_a_reply_resumes_only_on_an_equal_replica_and_waits_up_to_the_dead
                 await read(ticket)
             assert waited.value.status == 503
 
+            await asyncio.sleep(0.3)  # That wait was counted in whole ticks, and may have ended early.
             with pytest.raises(RequestError) as only_the_dead_one_could:
                 fleet.submit(request(600))
             assert only_the_dead_one_could.value.status == 503

@@ -55,7 +55,7 @@ async def test_abort_ends_running_and_queued_sequences_with_what_they_have():
 
 
 async def test_a_reader_that_falls_behind_gives_up_its_slot_and_loses_nothing():
-    async with running_fleet(fake_engines("--step-delay", 0.002), max_unread_lines=20) as fleet:
+    async with running_fleet(fake_engines("--step-delay", 0.005), max_unread_lines=20) as fleet:
         begins = request(200, n=2, logprobs=1)
         ticket = fleet.submit(begins)
         await until(lambda: in_flight(fleet) == 0)
