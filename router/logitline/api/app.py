@@ -52,10 +52,14 @@ def _is_our_fault(record: logging.LogRecord) -> bool:
 def _page_filter(service: Service) -> Middleware:
     """By path, so that it covers the methods that a route does not have."""
     access_of = {route.path: route.access for route in ROUTES}
+    by_start = [(path.partition("{")[0], access) for path, access in access_of.items() if "{" in path]
 
     @web.middleware
     async def filter_pages(request: web.Request, handler: Handler) -> web.StreamResponse:
-        access, config = access_of.get(request.path), service.config
+        path, config = request.path, service.config
+        access = access_of.get(path) or next(
+            (each for start, each in by_start if path.startswith(start)), None
+        )
         if access == "admin":
             refuse_pages(request)
         elif access == "api" and config.api_key is None:
@@ -81,7 +85,7 @@ def _check_access(config: Config, access: Access, offered: list[str]) -> None:
     if not _has(offered, config.api_key):
         kind = "admin" if access == "admin" else "API"
         raise RequestError(
-            f"This route needs the {kind} key, as `Authorization: Bearer KEY` or `x-api-key: KEY`.",
+            f"This route needs the {kind} key, as `Authorization: Bearer KEY`.",
             status=401,
             code="invalid_api_key",
         )

@@ -6,7 +6,6 @@ from importlib import metadata
 from aiohttp import web
 from msgspec import Struct
 
-from logitline.api.origins import refuse_other_sites
 from logitline.api.wire import json_response
 from logitline.core import Service
 from logitline.core.request import Item
@@ -88,9 +87,6 @@ async def models(service: Service, _: web.Request) -> web.Response:
 
 
 async def model(service: Service, request: web.Request) -> web.Response:
-    if service.config.api_key is None:
-        # The filter before all routes goes by exact paths, and this one has a variable part.
-        refuse_other_sites(request, service.config.host)
     return json_response(_card(service, service.check_model(request.match_info["id"])))
 
 

@@ -112,6 +112,7 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     template_date: date | None = None
     limits: Limits = field(default_factory=Limits)
     processors: dict[str, Text] = {}
+    lora: dict[Text, Text] = {}
     fleet: FleetSettings = FleetSettings()
     replicas: tuple[ReplicaGroup, ...] = (ReplicaGroup(),)
 

@@ -9,6 +9,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+import regex
+
 from logitline.core.control import MARK
 from logitline.core.formats import ReplyFormat
 
@@ -71,8 +73,6 @@ def _call(found: dict[str, Any]) -> tuple[str, str]:
 
 def _stray(tags: str, body: str) -> bool:
     """transformers passes over an argument whose tag is broken."""
-    import regex
-
     return bool(regex.sub(tags, "", body, flags=regex.DOTALL).strip())
 
 

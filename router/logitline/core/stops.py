@@ -3,6 +3,7 @@
 import re
 from bisect import bisect_right
 from collections.abc import Sequence
+from functools import lru_cache
 
 from logitline.core.request import TextRules
 from logitline.core.vocabulary import Vocabulary
@@ -58,9 +59,12 @@ class Stops:
         return plain, [*(at for at, found in enumerate(window) if not _MARK.match(found)), len(window)]
 
 
+_recent = lru_cache(maxsize=64)(Stops)
+
+
 def stops_of(rules: TextRules, vocabulary: Vocabulary) -> Stops | None:
-    """Long ones are prepared once, by whoever asks first."""
-    return derived(rules.stops, Stops, vocabulary, rules.skip_special) if rules.stops else None
+    """They are prepared once, by whoever asks first."""
+    return derived(rules.stops, _recent, vocabulary, rules.skip_special) if rules.stops else None
 
 
 def _matches(text: str, seen: int, stops: list[str]) -> list[tuple[int, str]]:

@@ -60,10 +60,7 @@ class Tokenizer:
     def encode(self, text: str, add_special_tokens: bool, most: int | None = None) -> list[int]:
         """Past `most` tokens, it may raise TooManyTokens."""
         ids = Windows(self._backend).encode(text, most)
-        if add_special_tokens:
-            ids[:0] = self._before
-            ids += self._after
-        return ids
+        return self.with_special_tokens(ids) if add_special_tokens else ids
 
     def encoder(self, *, marked: bool, remember: bool = False) -> MarkedEncoder | Windows:
         return (

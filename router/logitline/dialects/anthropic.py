@@ -104,14 +104,14 @@ class MessagesCall(BlockCall):
             role="assistant",
             model=self._model,
             content=[_content(block, block.text) for block in self._blocks],
-            stop_reason=self._stop_reason(),
+            stop_reason=self._why_it_ended(),
             stop_sequence=finish.matched if finish and isinstance(finish.matched, str) else None,
             usage=MessageUsage(len(self.request.items[0].ids), len(self._ids)),
             logprobs=self._token_logprobs(range(len(self._ids))) if finish else None,
             **self._provenance(serving),
         )
 
-    def _stop_reason(self) -> StopReason | None:
+    def _why_it_ended(self) -> StopReason | None:
         if (finish := self._finish) is None:
             return None
         if finish.reason != "stop":

@@ -5,7 +5,7 @@ import json
 import math
 import re
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import msgspec
 from msgspec import inspect
@@ -71,7 +71,7 @@ def _converted(data: Any, schema: type[Schema]) -> Schema:
         return msgspec.convert(data, schema, str_keys=True)
     except msgspec.ValidationError:
         # Schemas refuse foreign fields, so only a body that may have one pays for this search.
-        _drop_idle(data, _shape(schema), "")
+        _drop_idle(data, _shape(cast(type, schema)), "")
     try:
         return msgspec.convert(data, schema, str_keys=True)
     except msgspec.ValidationError as error:

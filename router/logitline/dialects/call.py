@@ -19,7 +19,7 @@ SMALL_BODY = 8192
 
 
 class Call(ABC):
-    """One request in one dialect. Making it and rendering it may happen on any thread.
+    """One request in one dialect. It may be made on any thread, and is rendered on the event loop.
 
     Its replies and frames may defer their long lists: see parts.py.
     """

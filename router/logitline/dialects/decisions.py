@@ -79,8 +79,7 @@ class DecisionCall(Call):
     multiplies_body = True
 
     def __init__(self, service: Service, body: DecisionBody) -> None:
-        service.check_model(body.model)
-        self._model = service.model_name
+        self._model = service.check_model(body.model)
         marked, messages = body.sanitize_control_tokens, conversation(body.input)
         input_characters = sum(characters([message["content"]]) for message in messages)
         encoder = QuestionEncoder(service, marked=marked)

@@ -94,7 +94,7 @@ def conversation(source: str | list[InputMessage]) -> list[dict[str, str]]:
 
 
 def question_prompt(
-    tokenizer: Tokenizer, messages: list[dict[str, str]], question: Question, marked: bool = False
+    tokenizer: Tokenizer, messages: list[dict[str, str]], question: Question, marked: bool
 ) -> str:
     """The input comes first, so that all its questions share that prefix."""
     asked = wording(question)

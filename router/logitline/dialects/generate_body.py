@@ -63,10 +63,7 @@ class SamplingParams(Sampling, kw_only=True):
 
     @cached_property
     def grammar(self) -> Grammar | None:
-        # The release served a lone empty regex as the pattern of an empty reply, and that stays.
-        alone = self.json_schema is None and self.ebnf is None and not self.ignore_eos
-        regex = self.regex if self.regex or alone else None
-        return one_grammar(self.grammar_field, self.json_schema or None, regex, rules=self.ebnf)
+        return one_grammar(self.grammar_field, self.json_schema or None, self.regex or None, rules=self.ebnf)
 
     @property
     def grammar_field(self) -> str:

@@ -146,7 +146,8 @@ def _variables(service: Service, options: TemplateOptions) -> dict[str, Any]:
 
 
 def _history(messages: Sequence[Message], limits: Limits) -> list[dict[str, Any]]:
-    history, called = [], {}
+    history = []
+    called: dict[str, str] = {}
     for message in messages:
         role = message.role
         if message.content is None and role != "assistant":

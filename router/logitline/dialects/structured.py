@@ -90,7 +90,7 @@ def grammar_fields(body: StructuredSampling) -> list[str]:
     """Those that ask for a grammar."""
     if (values := _values(body)) == _NOTHING_GIVEN:
         return []
-    absent = (None, "", [], TextFormat(), StructuredOutputs())
+    absent: tuple[object, ...] = (None, "", [], TextFormat(), StructuredOutputs())
     return [name for name, value in zip(_FIELDS, values, strict=True) if value not in absent]
 
 

@@ -1,11 +1,12 @@
 """POST /tokenize, POST /detokenize and Engine.tokenize."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from msgspec import Struct
 
 from logitline.core import Service
 from logitline.core.request import in_dialect
+from logitline.dialects.idle import DETOKENIZE, TOKENIZE, Idle
 from logitline.dialects.messages import Effort, Messages, chat_prompt
 from logitline.dialects.sampling import Strict
 from logitline.dialects.tools import FunctionTool
@@ -13,6 +14,8 @@ from logitline.errors import RequestError
 
 
 class TokenizeBody(Strict, kw_only=True):
+    idle: ClassVar[Idle] = TOKENIZE
+
     prompt: str | None = None
     add_special_tokens: bool = True  # a chat's come from its template
     messages: Messages | None = None
@@ -33,6 +36,8 @@ class Tokenized(Struct):
 
 
 class DetokenizeBody(Strict, kw_only=True):
+    idle: ClassVar[Idle] = DETOKENIZE
+
     tokens: list[int]
     model: str | None = None
 

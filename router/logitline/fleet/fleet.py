@@ -22,7 +22,8 @@ _log = logging.getLogger("logitline")
 
 _TICK_SECONDS = 0.25
 _STARTUP_POLL_SECONDS = 0.02
-_FIXED_KEYS = ("model", "revision", "tokenizer", "served_model_name", "host", "port")
+_FIXED_KEYS: tuple[str, ...] = ("model", "revision", "tokenizer", "served_model_name", "host", "port")
+_FIXED_KEYS += ("response_template", "template_date", "lora")
 
 
 class Fleet:

@@ -40,7 +40,9 @@ def test_text_is_joined_before_it_is_tokenized(api):
 def test_labels_that_share_a_token_or_extend_another_get_exclusive_probabilities(api, fake):
     values = ["1", "10", "100", "12", "cat"]
     question = ChoiceQuestion(instructions="Which?", choices=[Option(value) for value in values])
-    prompt = api.ids(question_prompt(api.service.tokenizer, [{"role": "user", "content": "x"}], question))
+    prompt = api.ids(
+        question_prompt(api.service.tokenizer, [{"role": "user", "content": "x"}], question, False)
+    )
     one, ten, hundred, twelve, cat = (probability(fake, prompt, api.ids(value)) for value in values)
     expected = [one - ten - twelve, ten - hundred, hundred, twelve, cat]
     [answer] = api.ok(DECISIONS, {"input": "x", "questions": [choice_of(*values)]})["answers"]

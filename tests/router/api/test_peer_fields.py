@@ -53,7 +53,7 @@ def test_generate_takes_ebnf_beside_empty_fields(api, sent):
     for empty, kind in (
         ({"regex": "", "json_schema": ""}, None),
         ({"ebnf": ""}, None),
-        ({"regex": ""}, "regex"),
+        ({"regex": ""}, None),
     ):
         body = {"text": "a", "sampling_params": {"max_new_tokens": 1} | empty}
         assert sent("/generate", body).params.grammar_kind == kind

@@ -57,5 +57,5 @@ def test_effort_and_the_pinned_date_reach_the_template(agent, api):
 
 def test_a_decision_is_read_after_reasoning_that_the_template_opens(tmp_path):
     tokenizer = load_tokenizer(write_agent_model(tmp_path, TEMPLATE.replace("<think></think>", "<think>\n")))
-    prompt = question_prompt(tokenizer, ASK, Predicate(instructions="Well?"))
+    prompt = question_prompt(tokenizer, ASK, Predicate(instructions="Well?"), True)
     assert prompt.rpartition("assistant")[2].split() == ["<think>", "</think>"]
