@@ -74,6 +74,8 @@ def _features(ready: Ready, params: Params) -> Unmet | None:
         (params.grammar_kind, "grammar", "grammar", "Structured output needs"),
         (params.grammar_kind in _LARK_KINDS, "grammar", "lark", "A Lark, EBNF or composed grammar needs"),
         (params.banned, "banned", "banned", "Banned words need"),
+        (params.adapter, "adapter", "adapters", "An adapter needs"),
+        (params.experts is not None, "experts", "experts", "Routed experts need a mixture of experts and"),
         (params.resume, "resume", "exact", "Resuming a reply needs"),
     )
     for used, key, feature, subject in needs:

@@ -5,13 +5,16 @@ from typing import cast, get_args
 from logitline_protocol.borrowed import Borrowed
 from logitline_protocol.keys import Keys, word_reader
 from logitline_protocol.lines import (
+    Attach,
     Beam,
     Begin,
     Bye,
     Command,
+    Detach,
     Done,
     Error,
     ErrorCode,
+    Experts,
     Fail,
     Flush,
     Hello,
@@ -27,6 +30,7 @@ from logitline_protocol.lines import (
     Reply,
     Scores,
     Share,
+    Stage,
     Status,
     Stop,
     Token,
@@ -41,10 +45,14 @@ from logitline_protocol.values import (
     write_ids,
     write_logprobs,
     write_message,
+    write_text,
 )
 
 _PARAMS = Keys(Params)
 _LOAD = Keys(Load, positional=["number"])
+_STAGE = Keys(Stage, positional=["number"])
+_ATTACH = Keys(Attach, positional=["number"])
+_OK = Keys(Ok, positional=["number"])
 _READY = Keys(Ready, positional=["version"])
 _STATUS = Keys(Status, always=["steps"])
 _DONE = Keys(Done, positional=["slot", "reason"], always=["generated", "cached"])
@@ -86,6 +94,8 @@ def encode(message: Command | Reply) -> str:
             return f"PING {number}"
         case Pong(number, status):
             return f"PONG {number}{_STATUS.write(status)}"
+        case Experts(slot, position, ids):
+            return f"EXP {slot} {position} {write_ids(ids)}"
         case Beam(slot, index, score, cumulative, reason):
             return f"BEAM {slot} {index} {score:.9g} {cumulative:.9g} {reason}"
         case Error(slot, code, text):
@@ -98,8 +108,14 @@ def encode(message: Command | Reply) -> str:
             return f"FLUSH {number}"
         case Load():
             return f"LOAD {message.number}{_LOAD.write(message)}"
-        case Ok(number):
-            return f"OK {number}"
+        case Stage():
+            return f"STAGE {message.number}{_STAGE.write(message)}"
+        case Attach():
+            return f"ATTACH {message.number}{_ATTACH.write(message)}"
+        case Detach(adapter):
+            return f"DETACH {write_text(adapter)}"
+        case Ok():
+            return f"OK {message.number}{_OK.write(message)}"
         case Fail(number, text):
             return f"FAIL {number} {write_message(text)}"
         case Bye(text):
@@ -131,6 +147,12 @@ def decode_command(line: str, borrowed: Borrowed | None = None) -> Command:
                 return Flush(read_natural(number))
             case ["LOAD", number, *keys]:
                 return Load(read_natural(number), **_LOAD.read(keys, skip_unknown=False))
+            case ["STAGE", number, *keys]:
+                return Stage(read_natural(number), **_STAGE.read(keys, skip_unknown=False))
+            case ["ATTACH", number, *keys]:
+                return Attach(read_natural(number), **_ATTACH.read(keys, skip_unknown=False))
+            case ["DETACH", adapter]:
+                return Detach(read_text(adapter))
         raise ValueError("unknown command, or wrong number of fields")
     except ValueError as error:
         raise _unreadable(fields, error) from None
@@ -152,6 +174,9 @@ def decode_reply(line: str) -> Reply:
                 return Done(read_natural(slot), _read_reason(reason), **_DONE.read(keys, skip_unknown=True))
             case ["PONG", number, *keys]:
                 return Pong(read_natural(number), Status(**_STATUS.read(keys, skip_unknown=True)))
+            case ["EXP", slot, position, ids, *keys]:
+                _skip(keys)
+                return Experts(read_natural(slot), read_natural(position), read_ids(ids))
             case ["BEAM", slot, index, score, cumulative, reason, *keys]:
                 _skip(keys)
                 sums = read_float32(score), read_float32(cumulative)
@@ -162,8 +187,7 @@ def decode_reply(line: str) -> Reply:
             case ["READY", version, *keys]:
                 return Ready(version=read_natural(version), **_READY.read(keys, skip_unknown=True))
             case ["OK", number, *keys]:
-                _skip(keys)
-                return Ok(read_natural(number))
+                return Ok(read_natural(number), **_OK.read(keys, skip_unknown=True))
             case ["FAIL", number, *words]:
                 return Fail(read_natural(number), read_text(" ".join(words)))
             case ["BYE", *words]:

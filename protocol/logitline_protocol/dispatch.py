@@ -2,16 +2,22 @@
 
 import itertools
 from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple, TypeVar, cast
 
 from msgspec.structs import replace
 
+from logitline_protocol.attached import Attached
 from logitline_protocol.backlog import Backlog
 from logitline_protocol.codec import BeginError, ProtocolError
-from logitline_protocol.engine import HostedEngine, LoadError
+from logitline_protocol.engine import AdaptableEngine, HostedEngine, LoadError, ReadAdapter, StagingEngine
 from logitline_protocol.lines import (
     VERSION,
+    Attach,
     Begin,
     Bye,
+    Detach,
     Done,
     Error,
     Fail,
@@ -20,17 +26,35 @@ from logitline_protocol.lines import (
     Load,
     Ok,
     Reply,
+    Stage,
     Status,
     Stop,
 )
 from logitline_protocol.validation import refusal
 
-Input = Hello | Begin | Stop | Flush | Load | ProtocolError
+Input = Hello | Begin | Stop | Flush | Load | Stage | Attach | Detach | ProtocolError
+# It runs in another thread, and gives what the engine's thread has to do next.
+Reading = Callable[[], Callable[[], None]]
+_Read = TypeVar("_Read")
+
+_FEATURE_OF = {Flush: "flush", Load: "load", Stage: "stage", Attach: "adapters"}
+
+
+class _Staged(NamedTuple):
+    connection: int
+    keys: tuple[str, str]  # of the LOAD that it is for
+    weights: object
 
 
 class Dispatcher:
-    def __init__(self, engine: HostedEngine) -> None:
-        self._engine = engine
+    def __init__(
+        self, engine: HostedEngine, aside: Callable[[Reading], None] = lambda read: read()()
+    ) -> None:
+        """`aside` takes readings, and does them one after another."""
+        self._engine, self._aside = engine, aside
+        self.readings = 0
+        self._attached = Attached(cast(AdaptableEngine, engine))
+        self._staged: _Staged | None = None
         self._numbers = itertools.count()
         # For each connection past its HELLO: its open slots, and the engine's number for each.
         self._slots: dict[int, dict[int, int]] = {}
@@ -44,12 +68,12 @@ class Dispatcher:
 
     @property
     def busy(self) -> bool:
-        return self._engine.busy or bool(self._loads or self._backlog)
+        return self._engine.busy or bool(self._backlog or (self._loads and not self.readings))
 
     def status(self) -> Status:
         """Safe in any thread."""
         status = self._engine.status()
-        held, loading = len(self._held), int(self._loading)
+        held, loading = len(self._held), int(self._loading or bool(self._loads and self.readings))
         return replace(status, waiting=status.waiting + held, loading=max(status.loading, loading))
 
     def take_replies(self) -> dict[int, list[Reply]]:
@@ -81,20 +105,16 @@ class Dispatcher:
                 self._begin(connection, command)
             case Stop(slot):
                 self._stop(connection, slot)
-            case Flush(number) if "flush" in self._engine.ready.features:
-                self._engine.flush()
-                self._outbox[connection].append(Ok(number))
-            case Load() if "load" in self._engine.ready.features:
-                self._loads.append((connection, command))
-            case Flush(number) | Load(number):
-                feature = type(command).__name__.lower()
-                self._outbox[connection].append(Fail(number, f"this engine lacks the feature '{feature}'"))
+            case Detach(digest):
+                self._attached.let_go(connection, digest)
+            case Flush() | Load() | Stage() | Attach():
+                self._administer(connection, command)
 
     def advance(self) -> None:
         """One step of the engine or, once it is idle, one LOAD."""
         if self._engine.busy or self._backlog:
             self._step()
-        elif self._loads:
+        elif self._loads and not self.readings:
             self._load(*self._loads.pop(0))
         if self._held and not self._loads:
             held, self._held = self._held, {}
@@ -107,6 +127,8 @@ class Dispatcher:
             del self._owners[number]
             self._engine.stop(number)
         self._held = {key: begin for key, begin in self._held.items() if key[0] != connection}
+        self._attached.forget(connection)
+        self._unstage(connection)
 
     def drain(self) -> None:
         """Hand every slot back, so that routers resume them elsewhere."""
@@ -118,6 +140,62 @@ class Dispatcher:
         for connection in list(self._slots):
             self._dismiss(connection, text)
 
+    def _administer(self, connection: int, command: Flush | Load | Stage | Attach) -> None:
+        number = command.number
+        if (feature := _FEATURE_OF[type(command)]) not in self._engine.ready.features:
+            self._tell(connection, Fail(number, f"this engine lacks the feature '{feature}'"))
+        elif isinstance(command, Flush):
+            self._engine.flush()
+            self._tell(connection, Ok(number))
+        elif isinstance(command, Load):
+            self._loads.append((connection, command))
+        elif isinstance(command, Attach):
+            read_adapter = partial(cast(AdaptableEngine, self._engine).read_adapter, command.path)
+            self._read(connection, number, read_adapter, partial(self._attach, connection, number))
+        else:
+            self._staged = None  # which makes room
+            stage = partial(cast(StagingEngine, self._engine).stage, command.model)
+            self._read(
+                connection,
+                number,
+                stage if command.model else object,
+                partial(self._stage, connection, command),
+            )
+
+    def _read(
+        self, connection: int, number: int, read: Callable[[], _Read], take: Callable[[_Read], Ok]
+    ) -> None:
+        def reading() -> Callable[[], None]:
+            try:
+                return partial(finish, partial(take, read()))
+            except LoadError as error:
+                return partial(finish, partial(Fail, number, str(error)))
+
+        def finish(answer: Callable[[], Ok | Fail]) -> None:
+            self.readings -= 1
+            try:
+                if connection in self._slots:
+                    self._tell(connection, answer())
+            except LoadError as error:
+                self._tell(connection, Fail(number, str(error)))
+
+        self.readings += 1
+        self._aside(reading)
+
+    def _attach(self, connection: int, number: int, adapter: ReadAdapter) -> Ok:
+        self._attached.hold(connection, adapter)
+        return Ok(number, adapter.digest)
+
+    def _stage(self, connection: int, stage: Stage, weights: object) -> Ok:
+        self._staged = (
+            _Staged(connection, (stage.model, stage.weight_version), weights) if stage.model else None
+        )
+        return Ok(stage.number)
+
+    def _unstage(self, connection: int) -> None:
+        if self._staged and self._staged.connection == connection:
+            self._staged = None
+
     def _is_open(self, connection: int, slot: int) -> bool:
         return slot in self._slots[connection] or (connection, slot) in self._held
 
@@ -125,7 +203,12 @@ class Dispatcher:
         if error := refusal(self._engine.ready, begin):
             self._outbox[connection].append(error)
             return
-        number = next(self._numbers)
+        number, adapter = next(self._numbers), begin.params.adapter
+        if adapter:
+            if not self._attached.holds(connection, adapter):
+                self._tell(connection, Error(begin.slot, "invalid", "adapter: it is not attached"))
+                return
+            self._attached.open(number, adapter)
         self._slots[connection][begin.slot] = number
         self._owners[number] = connection, begin.slot
         self._engine.begin(Begin(number, begin.max_new, begin.ids, begin.params))
@@ -138,17 +221,24 @@ class Dispatcher:
 
     def _step(self) -> None:
         for line in self._backlog.exchange(self._engine.step() if self._engine.busy else []):
-            number = line.slot
+            number, ends = line.slot, isinstance(line, (Done, Error))
+            if ends:
+                self._attached.close(number)
             if owner := self._owners.get(number):
                 connection, line.slot = owner
                 self._outbox[connection].append(line)
-                if isinstance(line, (Done, Error)):
+                if ends:
                     del self._owners[number], self._slots[connection][line.slot]
 
     def _load(self, connection: int, load: Load) -> None:
         self._loading = True
+        staged, self._staged = self._staged, None
         try:
-            self._engine.load(load.model, load.weight_version)
+            if staged and staged.keys == (load.model, load.weight_version):
+                cast(StagingEngine, self._engine).switch(staged.weights, load.weight_version)
+            else:
+                del staged  # which makes room
+                self._engine.load(load.model, load.weight_version)
         except LoadError as error:
             self._tell(connection, Fail(load.number, str(error)))
         else:

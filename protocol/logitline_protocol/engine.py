@@ -1,6 +1,6 @@
 """What an engine written in Python gives the host that speaks the protocol for it."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
 from logitline_protocol.lines import Begin, Ready, SlotLine, Status
 
@@ -36,6 +36,35 @@ class HostedEngine(Protocol):
 
     def load(self, model: str, weight_version: str) -> None:
         """Change the weights, or raise LoadError and keep them. Called only when not busy."""
+
+
+class ReadAdapter(Protocol):
+    @property
+    def digest(self) -> str:
+        """Covers all in it that affects the bits."""
+
+
+class AdaptableEngine(HostedEngine, Protocol):
+    """One that declares `adapters`. They stay attached when the weights change."""
+
+    def read_adapter(self, path: str) -> ReadAdapter:
+        """Called in the host's reading thread, while steps go on. Raises LoadError."""
+
+    def attach(self, adapter: Any) -> None:
+        """Take what `read_adapter` gave, whose digest is not attached yet. May raise LoadError."""
+
+    def detach(self, digest: str) -> None:
+        """No slot uses it."""
+
+
+class StagingEngine(HostedEngine, Protocol):
+    """One that declares `stage`."""
+
+    def stage(self, model: str) -> object:
+        """Read and check weights, in the host's reading thread, while steps go on. Raises LoadError."""
+
+    def switch(self, staged: Any, weight_version: str) -> None:
+        """In the place of `load`, with what `stage` gave."""
 
 
 Engine = HostedEngine  # its name in the first release

@@ -11,7 +11,7 @@ from queue import SimpleQueue
 
 from logitline_protocol.borrowed import Borrowed
 from logitline_protocol.codec import ProtocolError, decode_command, encode
-from logitline_protocol.dispatch import Dispatcher
+from logitline_protocol.dispatch import Dispatcher, Reading
 from logitline_protocol.engine import HostedEngine
 from logitline_protocol.lines import Bye, Ping, Pong, Share, Unshare
 from logitline_protocol.transport.listener import Listener, Receiver
@@ -36,7 +36,8 @@ class Host(Receiver):
     """PING is answered in whichever thread reads it. All else is parsed in the engine's thread."""
 
     def __init__(self, engine: HostedEngine, listener: Listener) -> None:
-        self._dispatcher = Dispatcher(engine)
+        self._readings: SimpleQueue[Reading | None] = SimpleQueue()
+        self._dispatcher = Dispatcher(engine, self._readings.put)
         self._listener = listener
         self._inbox: SimpleQueue[list[Callable[[], None]]] = SimpleQueue()
         self._backlog: deque[Callable[[], None]] = deque()
@@ -46,8 +47,11 @@ class Host(Receiver):
 
     def run(self) -> None:
         self._listener.start(self)
+        threading.Thread(target=self._read, name="reading", daemon=True).start()
         try:
-            while not self._draining and (self._dispatcher.busy or not self._exhausted):
+            while not self._draining and (
+                self._dispatcher.busy or self._dispatcher.readings or not self._exhausted
+            ):
                 self._take_input()
                 self._send_replies()
                 if not self._draining:
@@ -57,6 +61,7 @@ class Host(Receiver):
                 self._dispatcher.drain()
                 self._send_replies()
         finally:
+            self._readings.put(None)
             self._listener.close()
 
     def shut_down(self) -> None:
@@ -80,6 +85,14 @@ class Host(Receiver):
 
     def exhausted(self) -> None:
         self._inbox.put([partial(setattr, self, "_exhausted", True)])
+
+    def _read(self) -> None:
+        """Weights and adapters are read here, while the steps go on."""
+        for reading in iter(self._readings.get, None):
+            try:
+                self._inbox.put([reading()])
+            except Exception as error:
+                self._inbox.put([partial(_raise, error)])
 
     def _take_input(self) -> None:
         """Everything that has arrived joins the next step, unless that would keep running slots waiting."""
@@ -118,3 +131,7 @@ class Host(Receiver):
             self._listener.send(connection, [encode(reply) for reply in replies])
             if isinstance(replies[-1], Bye):
                 self._listener.drop(connection)
+
+
+def _raise(error: Exception) -> None:
+    raise error

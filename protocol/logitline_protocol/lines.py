@@ -13,7 +13,10 @@ LogprobSupport = Literal["all", "first", "none"]
 GrammarKind = Literal["json_schema", "regex", "choice", "lark", "ebnf", "composed"]
 Reason = Literal["length", "stop", "cancel"]
 Specials = Literal["skip", "spell"]
-Feature = Literal["exact", "prompt", "ids", "beams", "grammar", "flush", "load", "share", "lark", "banned"]
+Feature = Literal[
+    "exact", "prompt", "ids", "beams", "grammar", "flush", "load", "share", "lark", "banned",
+    "adapters", "stage", "experts",
+]  # fmt: skip
 ErrorCode = Literal["invalid", "grammar", "processor", "numeric", "draining", "version", "internal"]
 
 # These say nothing against the request itself, so another replica may be tried.
@@ -60,6 +63,8 @@ class Params(Struct, frozen=True, kw_only=True):
     resume: int = 0  # the last so many ids are output that was already delivered
     salt: str = ""  # requests share cached pages only under an equal salt
     fingerprint: str = ""  # if given, an engine with another one answers ERR version
+    adapter: str = ""  # the digest of one that this connection has attached
+    experts: int | None = None  # EXP lines, from this position on
 
 
 def without_prompt_logprobs(params: Params) -> Params:
@@ -116,6 +121,25 @@ class Load(Struct):
     weight_version: str
 
 
+class Stage(Struct):
+    """Read weights while the old ones serve, for a LOAD with the same keys. Without a model, drop them."""
+
+    number: int
+    model: str = ""
+    weight_version: str = ""
+
+
+class Attach(Struct):
+    """Read an adapter while the slots run, and hold it for this connection."""
+
+    number: int
+    path: str
+
+
+class Detach(Struct):
+    adapter: str
+
+
 # Engine to router
 
 
@@ -135,6 +159,7 @@ class Ready(Struct, frozen=True, kw_only=True):
     weight_version: str = "default"
     tokenizer: str = ""  # a digest of what each id spells; empty if the engine does not know
     end_ids: tuple[int, ...] = ()  # those that the checkpoint names; the engine does not act on them
+    routing: tuple[int, ...] = ()  # with the feature `experts`: the layers, and the experts of each
 
 
 class Token(Struct):
@@ -170,6 +195,14 @@ class PromptLogprob(Struct):
     slot: int
     position: int
     scores: Scores
+
+
+class Experts(Struct):
+    """EXP. Those that one position was routed to, layer by layer. It comes before the T that it led to."""
+
+    slot: int
+    position: int
+    ids: list[int]
 
 
 class Beam(Struct):
@@ -218,13 +251,14 @@ class Pong(Struct):
 
 
 class Ok(Struct):
-    """Answers FLUSH or LOAD."""
+    """Answers FLUSH, STAGE, LOAD or ATTACH."""
 
     number: int
+    adapter: str = ""  # after ATTACH: a digest of all in it that affects the bits
 
 
 class Fail(Struct):
-    """Answers FLUSH or LOAD. Nothing has changed."""
+    """Takes the place of OK. Nothing has changed."""
 
     number: int
     text: str
@@ -236,6 +270,6 @@ class Bye(Struct):
     text: str = ""
 
 
-Command = Hello | Begin | Share | Unshare | Stop | Ping | Flush | Load
-SlotLine = Token | Logprob | PromptLogprob | Beam | Done | Error
+Command = Hello | Begin | Share | Unshare | Stop | Ping | Flush | Load | Stage | Attach | Detach
+SlotLine = Token | Logprob | PromptLogprob | Experts | Beam | Done | Error
 Reply = SlotLine | Ready | Pong | Ok | Fail | Bye

@@ -8,6 +8,7 @@ from logitline_protocol.lines import (
     Begin,
     Done,
     Error,
+    Experts,
     Logprob,
     PromptLogprob,
     Reason,
@@ -22,16 +23,20 @@ class SlotState:
     """Accepts `PLP* (T LP?)* DONE`, or `PLP* (BEAM (T LP?)+)+ DONE` for a beam search.
 
     ERR may cut that short anywhere, and `DONE cancel` anywhere but between a T and its LP.
+    EXP lines come in between, each before the T that its position led to.
     With `vocab`, a token outside the vocabulary is refused as well.
+    With `routed`, so is another number of experts.
     """
 
-    def __init__(self, begin: Begin, vocab: int | None = None) -> None:
+    def __init__(self, begin: Begin, vocab: int | None = None, routed: int | None = None) -> None:
         params = begin.params
         self.ended = False
         self._slot = begin.slot
         self._params = params
         self._max_new = begin.max_new
         self._vocab = vocab
+        self._routed = routed
+        self._next_routed = math.inf if params.experts is None else params.experts
         self._named = list(params.ids)
         self._prompt_length = len(begin.ids) - params.resume
         self._next_position = self._prompt_length if params.prompt_logprobs is None else params.prompt_start
@@ -54,6 +59,8 @@ class SlotState:
                 raise self._fault(f"no LP line for token {self._next_index - 1}")
             case PromptLogprob():
                 self._accept_prompt_logprob(line)
+            case Experts():
+                self._accept_experts(line)
             case Done(reason="cancel"):
                 self.ended = True
             case _ if self._next_position < self._prompt_length:
@@ -74,6 +81,8 @@ class SlotState:
             raise self._fault("T after the last token")
         if self._vocab is not None and line.id >= self._vocab:
             raise self._fault("a token outside the vocabulary")
+        if self._next_routed < self._prompt_length + line.index:
+            raise self._fault(f"no EXP line for position {self._next_routed}")
         self._next_index += 1
         self._generated += 1
         self._stopped = line.id in self._stop_ids
@@ -91,6 +100,13 @@ class SlotState:
         self._check_scores(line.scores, self._params.prompt_logprobs or 0)
         self._next_position += 1
 
+    def _accept_experts(self, line: Experts) -> None:
+        if line.position != self._next_routed or line.position >= self._prompt_length + self._max_new - 1:
+            raise self._fault(f"EXP {line.position} was not due")
+        if self._routed not in (None, len(line.ids)) or max(line.ids, default=0) >= 2**31:
+            raise self._fault("EXP with other experts than READY's routing allows")
+        self._next_routed += 1
+
     def _accept_beam(self, line: Beam) -> None:
         due = 0 if self._beam is None else self._beam.index + 1
         if line.index != due or due >= self._params.beams:
@@ -107,6 +123,8 @@ class SlotState:
         if self._params.beams and self._beam is None:
             raise self._fault("DONE before the first BEAM")
         self._check_ending(line.reason if self._beam is None else self._beam.reason)
+        if self._next_routed < self._prompt_length + self._next_index - 1:
+            raise self._fault(f"no EXP line for position {self._next_routed}")
         if line.generated != self._generated:
             raise self._fault(f"DONE counts {line.generated} tokens, but {self._generated} came")
         self.ended = True

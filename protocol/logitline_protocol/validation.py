@@ -27,6 +27,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     "min_tokens": (0, _INT32_MAX),
     "logprobs": (0, _INT32_MAX),
     "prompt_logprobs": (0, _INT32_MAX),
+    "experts": (0, _INT32_MAX),
     "beams": (0, 1024),
     "length_penalty": (-32, 32),  # keeps length ** length_penalty within float64
 }
@@ -44,6 +45,7 @@ _NOT_FOR_BEAMS = (
     "processor",
     "grammar_kind",
     "mode",
+    "experts",
 )
 
 

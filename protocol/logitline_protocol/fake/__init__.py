@@ -5,6 +5,6 @@ FakeModel().scores([504, 3575], 282, top=5)            # the logprobs of 282 aft
 FakeModel().lines(begin)                               # every line that answers a BGEN
 """
 
-from logitline_protocol.fake.model import FINGERPRINT, VOCAB, FakeModel, loaded_fingerprint
+from logitline_protocol.fake.model import FINGERPRINT, VOCAB, FakeModel, adapter_digest, loaded_fingerprint
 
-__all__ = ["FINGERPRINT", "VOCAB", "FakeModel", "loaded_fingerprint"]
+__all__ = ["FINGERPRINT", "VOCAB", "FakeModel", "adapter_digest", "loaded_fingerprint"]

@@ -51,15 +51,18 @@ def fake_engine(
     script: Annotated[
         Path | None, Option(help='Replies to give, as JSON: a list of {"after": ids, "reply": ids}.')
     ] = None,
+    routing: Annotated[str, Option(help="LAYERS,K of a mixture of experts, for the feature `experts`.")] = "",
+    read_delay: Annotated[
+        float, Option(min=0, help="Seconds that reading weights or an adapter takes.")
+    ] = 0.0,
 ) -> None:
     """Run an engine without a model, whose tokens and logprobs are a hash of its inputs."""
-    declared = frozenset(features.split(",")) - {""}
+    declared = frozenset(features.split(",")) - {"", *([] if routing else ["experts"])}
     with exit_on_setup_error():
         if unknown := declared.difference(get_args(Feature)):
             raise SetupError(f"--features has {min(unknown)!r}, which is not one of {_ALL_FEATURES}")
-        ends = [token for token in end_ids.split(",") if token]
-        if not all(map(str.isdecimal, ends)):
-            raise SetupError(f"--end-ids must list token ids, as in 0,2, not {end_ids!r}")
+        ends = _numbers(end_ids, "--end-ids must list token ids, as in 0,2")
+        shape = _numbers(routing, "--routing must be two numbers, as in 4,2")
         listener = open_listener(listen, allow_unauthenticated, exit_with_stdin)
     ready = Ready(
         slots=slots,
@@ -73,11 +76,24 @@ def fake_engine(
         model=model,
         weight_version=weight_version,
         tokenizer=tokenizer,
-        end_ids=tuple(map(int, ends)),
+        end_ids=ends,
+        routing=shape,
     )
     engine = PoisonedEngine(
-        ready, step_delay=step_delay, step_tokens=step_tokens, cache_pages=cache_pages, script=script
+        ready,
+        step_delay=step_delay,
+        step_tokens=step_tokens,
+        cache_pages=cache_pages,
+        script=script,
+        read_delay=read_delay,
     )
     engine.poison = poison
     time.sleep(start_delay)
     serve(engine, FaultyListener(listener, fault, fault_after, fault_once) if fault else listener)
+
+
+def _numbers(text: str, rule: str) -> tuple[int, ...]:
+    words = [word for word in text.split(",") if word]
+    if not all(map(str.isdecimal, words)):
+        raise SetupError(f"{rule}, not {text!r}")
+    return tuple(map(int, words))

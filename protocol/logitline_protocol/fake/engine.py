@@ -1,5 +1,6 @@
 """Slots, a queue and a prefix cache around the fake model."""
 
+import math
 import os
 import time
 from collections import OrderedDict
@@ -12,7 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from logitline_protocol.engine import LoadError
-from logitline_protocol.fake.model import FakeModel, digest, loaded_fingerprint
+from logitline_protocol.fake.model import FakeModel, adapter_digest, digest, loaded_fingerprint
 from logitline_protocol.fake.script import scripted_reply
 from logitline_protocol.lines import Begin, Done, Error, Ready, SlotLine, Status, Token
 
@@ -24,6 +25,11 @@ class _Declared(msgspec.Struct):
 
     tokenizer: str | None = None
     end_ids: tuple[int, ...] | None = None
+
+
+@dataclass
+class _Adapter:
+    digest: str
 
 
 @dataclass
@@ -42,13 +48,16 @@ class FakeEngine:
         step_tokens: int = 256,
         cache_pages: int = 4096,
         script: Path | None = None,
+        read_delay: float = 0.0,
     ) -> None:
         self.ready = self._first_ready = ready
-        self._model = FakeModel(ready.fingerprint, ready.vocab)
+        self._model = FakeModel(ready.fingerprint, ready.vocab, math.prod(ready.routing))
         self._step_delay = step_delay
         self._step_tokens = step_tokens
         self._cache_pages = cache_pages
         self._script = script
+        self._read_delay = read_delay
+        self.adapters: set[str] = set()
         self._pages: OrderedDict[int, None] = OrderedDict()
         self._waiting: OrderedDict[int, tuple[Begin, Sequence[int]]] = OrderedDict()
         self._running: dict[int, _Running] = {}
@@ -103,7 +112,25 @@ class FakeEngine:
     def flush(self) -> None:
         self._pages.clear()
 
+    def read_adapter(self, path: str) -> _Adapter:
+        time.sleep(self._read_delay)
+        try:
+            file = Path(path, "adapter_model.safetensors") if os.path.isdir(path) else Path(path)
+            return _Adapter(adapter_digest(file.read_bytes()))
+        except (OSError, ValueError) as error:
+            raise LoadError(f"cannot read {path}: {error}") from None
+
+    def attach(self, adapter: _Adapter) -> None:
+        self.adapters.add(adapter.digest)
+
+    def detach(self, digest: str) -> None:
+        self.adapters.remove(digest)
+
     def load(self, model: str, weight_version: str) -> None:
+        self.switch(self.stage(model), weight_version)
+
+    def stage(self, model: str) -> Ready:
+        time.sleep(self._read_delay)
         if not os.path.exists(model):
             raise LoadError(f"{model} does not exist")
         fingerprint = loaded_fingerprint(model, os.path.getsize(model) if os.path.isfile(model) else 0)
@@ -114,15 +141,17 @@ class FakeEngine:
             )
         except (OSError, ValueError) as error:
             raise LoadError(f"cannot read {path}: {error}") from None
-        self.ready = replace(
+        return replace(
             self.ready,
             fingerprint=fingerprint,
             model=model,
-            weight_version=weight_version,
             tokenizer=self._first_ready.tokenizer if declared.tokenizer is None else declared.tokenizer,
             end_ids=self._first_ready.end_ids if declared.end_ids is None else declared.end_ids,
         )
-        self._model = FakeModel(fingerprint, self.ready.vocab)
+
+    def switch(self, staged: Ready, weight_version: str) -> None:
+        self.ready = replace(staged, weight_version=weight_version)
+        self._model = FakeModel(staged.fingerprint, staged.vocab, math.prod(staged.routing))
         self.flush()
 
     def _run(self, request: Begin, scripted: Sequence[int], cached: int) -> Iterator[list[SlotLine]]:
@@ -139,7 +168,7 @@ class FakeEngine:
     def _use_cache(self, request: Begin) -> int:
         """Keep the prompt's whole pages, and return how many of its first positions were there."""
         cached = 0
-        page = digest(request.params.salt)
+        page = digest(request.params.salt, request.params.adapter)
         for end in range(PAGE, len(request.ids) + 1, PAGE):
             page = hash((page, *request.ids[end - PAGE : end]))
             if page in self._pages and cached == end - PAGE:

@@ -13,7 +13,7 @@ from logitline_protocol.transport.listener import Listener, Receiver
 
 Fault = Literal["no-lp", "gap", "double-done", "garbage", "stall", "die", "fail"]
 
-_SLOT_LINES = ("T ", "LP ", "PLP ", "BEAM ", "DONE ", "ERR ")
+_SLOT_LINES = ("T ", "LP ", "PLP ", "EXP ", "BEAM ", "DONE ", "ERR ")
 
 
 def _die() -> None:

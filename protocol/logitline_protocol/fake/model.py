@@ -13,6 +13,7 @@ from logitline_protocol.lines import (
     Begin,
     Done,
     Error,
+    Experts,
     Logprob,
     Params,
     PromptLogprob,
@@ -28,6 +29,7 @@ VOCAB = 49152
 
 _DRAWN_FROM = 16  # a sample is one of the best so many tokens
 _LARGEST_POOL = 2048  # under a mask, the processed distribution ends after so many
+_EXPERTS = 64
 _DEFAULTS = Params()
 
 
@@ -38,6 +40,11 @@ def digest(*values: object) -> int:
 def loaded_fingerprint(model: str, size: int = 0) -> str:
     """The fake engine's fingerprint after a LOAD of this folder, or of this file while it has that size."""
     return f"{digest(model, size):016x}"
+
+
+def adapter_digest(content: bytes) -> str:
+    """What the fake engine answers to ATTACH, for a file with these bytes."""
+    return f"{digest(content):016x}"
 
 
 def _sampler_key(params: Params, prompt_length: int) -> int:
@@ -62,8 +69,10 @@ class _Path(NamedTuple):
 class FakeModel:
     """A raw logprob depends only on the fingerprint, the preceding ids and the token, as in a real model."""
 
-    def __init__(self, fingerprint: str = FINGERPRINT, vocab: int = VOCAB) -> None:
+    def __init__(self, fingerprint: str = FINGERPRINT, vocab: int = VOCAB, routed: int = 0) -> None:
+        """`routed` is the number of ids on an EXP line."""
         self._weights = digest(fingerprint)
+        self._routed = routed
         self._vocab = vocab
 
     def scores(
@@ -73,10 +82,15 @@ class FakeModel:
         top: int = 0,
         named: Sequence[int] = (),
         temperature: float = 1.0,
+        adapter: str = "",
     ) -> Scores:
         """The raw logprobs after `context`, or the scaled ones for a temperature."""
-        state = reduce(mix, context, self._weights)
+        state = reduce(mix, context, self._origin(adapter))
         return Distribution(state, self._vocab).scores(token, top, named, temperature)
+
+    def experts(self, context: Sequence[int], adapter: str = "") -> list[int]:
+        """Those of the context's last position."""
+        return self._experts(reduce(mix, context, self._origin(adapter)))
 
     def generate(self, prompt: Sequence[int], max_new: int, params: Params = _DEFAULTS) -> list[int]:
         lines = self.lines(Begin(0, max_new, list(prompt), params))
@@ -87,14 +101,18 @@ class FakeModel:
         steps = self.output_steps(begin, scripted)
         return [*self.prompt_lines(begin), *(line for step in steps for line in step)]
 
-    def prompt_lines(self, begin: Begin) -> Iterator[PromptLogprob]:
+    def prompt_lines(self, begin: Begin) -> Iterator[PromptLogprob | Experts]:
         params = begin.params
-        if params.prompt_logprobs is None:
+        if params.prompt_logprobs is None and params.experts is None:
             return
         temperature = params.temperature if params.prompt_mode == "scaled" else 1.0
-        state = self._weights
-        for position, token in enumerate(begin.ids[: len(begin.ids) - params.resume]):
-            if position >= params.prompt_start:
+        state, scored = (
+            self._origin(params.adapter),
+            range(params.prompt_start, len(begin.ids) - params.resume),
+        )
+        for position, token in enumerate(begin.ids):
+            yield from self._routing(begin, position - 1, state)
+            if params.prompt_logprobs is not None and position in scored:
                 distribution = Distribution(state, self._vocab)
                 scores = distribution.scores(token, params.prompt_logprobs, params.ids, temperature)
                 yield PromptLogprob(begin.slot, position, scores)
@@ -105,8 +123,18 @@ class FakeModel:
 
         A scripted token takes the place of the drawn one unless it is masked. It changes no logprob.
         """
-        state = reduce(mix, begin.ids, self._weights)
+        state = reduce(mix, begin.ids, self._origin(begin.params.adapter))
         return self._search(begin, state) if begin.params.beams else self._sample(begin, state, scripted)
+
+    def _origin(self, adapter: str) -> int:
+        return digest(self._weights, adapter) if adapter else self._weights
+
+    def _experts(self, state: int) -> list[int]:
+        return [mix(state, place) % _EXPERTS for place in range(self._routed)]
+
+    def _routing(self, begin: Begin, position: int, state: int) -> list[Experts]:
+        wanted = begin.params.experts is not None and position >= begin.params.experts
+        return [Experts(begin.slot, position, self._experts(state))] if wanted else []
 
     def _sample(self, begin: Begin, state: int, scripted: Sequence[int]) -> Iterator[list[SlotLine]]:
         params = begin.params
@@ -130,7 +158,8 @@ class FakeModel:
             if index < len(scripted) and scripted[index] not in masked:
                 token = scripted[index] if not params.allowed or scripted[index] in params.allowed else token
             output.append(token)
-            lines = _token_lines(begin, index, token, distribution, masked)
+            routing = self._routing(begin, len(begin.ids) - params.resume + index - 1, state)
+            lines = [*routing, *_token_lines(begin, index, token, distribution, masked)]
             state, index, stopped = mix(state, token), index + 1, token in params.stop_ids
         yield [*lines, Done(begin.slot, "stop" if stopped else "length", index - params.resume)]
 
