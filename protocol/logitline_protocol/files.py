@@ -63,6 +63,8 @@ class Files:
         except errors.RemoteEntryNotFoundError:
             return None
         except (errors.LocalEntryNotFoundError, errors.RepositoryNotFoundError) as error:
+            if _is_plain_404(error):
+                return None
             # Offline or without access, a model is what the cache has of it.
             if file == CONFIG and not isinstance(error, errors.LocalEntryNotFoundError):
                 raise self._refusal(error, file, self.commit) from None
@@ -109,7 +111,9 @@ class Files:
 
         failures: list[Exception] = []
         for file in _LANDMARKS:
-            offline = bool(failures) and isinstance(failures[0], errors.LocalEntryNotFoundError)
+            offline = any(
+                isinstance(e, errors.LocalEntryNotFoundError) and not _is_plain_404(e) for e in failures[:1]
+            )
             try:
                 path = hf_hub_download(self.name, file, revision=revision, local_files_only=offline)
                 return Path(path).parent.name
@@ -152,6 +156,13 @@ def one_line(error: BaseException) -> str:
     """All of a library's message, whose first line may end in the middle of a sentence."""
     text = " ".join(str(error)[:2000].split()).encode(errors="replace").decode()
     return text[:600] + " ..." * (len(text) > 600) or type(error).__name__
+
+
+def _is_plain_404(error: Exception) -> bool:
+    """A mirror may answer without the hub's headers, which the client takes for a lost connection."""
+    from huggingface_hub.errors import HfHubHTTPError
+
+    return type(cause := error.__cause__) is HfHubHTTPError and cause.response.status_code == 404
 
 
 def _is_commit(revision: str) -> bool:

@@ -36,7 +36,16 @@ def test_every_file_comes_from_the_commit_that_was_resolved(hub, tmp_path, monke
     assert Files("team/model", "next").json("other.json", int) == 3
 
 
-def test_a_repository_may_hold_only_a_tokenizer(hub, tmp_path):
+def test_a_file_that_a_mirror_lacks_does_not_hide_the_others(hub, tmp_path, capsys):
+    hub.is_mirror = True
+    hub.push("team/model", saved(tmp_path / "1", "1"))
+    files = Files("team/model")
+    assert (files.find("absent"), files.json("other.json", int), capsys.readouterr().err) == (None, 1, "")
+
+
+@pytest.mark.parametrize("is_mirror", [False, True])
+def test_a_repository_may_hold_only_a_tokenizer(hub, tmp_path, is_mirror):
+    hub.is_mirror = is_mirror
     commit = hub.push("team/words", saved(tmp_path / "1", "{}", ["tokenizer.json"]))
     assert Files("team/words").commit == commit
 

@@ -11,6 +11,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.commits, self.branches, self.gated = {}, {}, set()
+        self.is_mirror = False  # which answers 404 without saying why
 
     def push(self, name, folder, branch="main"):
         commit = hashlib.sha1(str(len(self.commits)).encode()).hexdigest()
@@ -39,6 +40,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _reply(self, status, headers, content=b""):
         self.send_response(status)
+        headers = {} if self.server.is_mirror and status == 404 else headers
         for key, value in (headers | {"Content-Length": len(content)}).items():
             self.send_header(key, value)
         self.end_headers()
