@@ -91,6 +91,10 @@ class Backend(Protocol):
     def attended(self) -> int:
         """The cached positions that one step's generating sequences may read, all together."""
 
+    @property
+    def compiles_aside(self) -> bool:
+        """Whether another thread may compile a graph like the one that is running."""
+
     def prepare(self, graph: Graph) -> Passes:
         """Reads no weight. Raises LoadError, naming what this back end lacks."""
 

@@ -19,6 +19,8 @@ from logitline_worker.sampling.pick import Draw, Outcome, Pick, Report
 from logitline_worker.sampling.selection import select, select_batches
 from logitline_worker.scheduling.plan import Budget, Plan, Work
 
+Loaded = tuple[Model, str]  # with its fingerprint
+
 
 class Runner:
     def __init__(
@@ -52,8 +54,8 @@ class Runner:
             self._model, self.fingerprint = self._load(passes, weights, decoder)
         self._warm_up()
 
-    def replace_weights(self, checkpoint: Checkpoint) -> None:
-        """The old weights stay if this raises LoadError. Otherwise the cache's contents are void."""
+    def stage(self, checkpoint: Checkpoint) -> Loaded:
+        """Read other weights of the same shape. Where the back end allows, steps go on meanwhile."""
         decoder = read_family(checkpoint.config, self._asked_context)
         old, new = self.decoder.describe(), decoder.describe()
         if key := next((key for key in old | new if old.get(key) != new.get(key)), None):
@@ -61,7 +63,10 @@ class Runner:
         with checkpoint.tensors(decoder.tensor_name) as weights:
             graph = build(decoder, weights)
             self._backend.cache_bytes(graph)  # which refuses weights that cannot fit
-            loaded = self._load(self._backend.prepare(graph), weights, decoder)
+            return self._load(self._backend.prepare(graph), weights, decoder)
+
+    def switch(self, loaded: Loaded) -> None:
+        """The cache's contents are void afterwards."""
         self._model, self.fingerprint = loaded
         self._warm_up()
 
@@ -100,7 +105,7 @@ class Runner:
         for run in map(range, starts, stops):
             self._cache.give_back(part, run)
 
-    def _load(self, passes: Passes, weights: Tensors, decoder: Decoder) -> tuple[Model, str]:
+    def _load(self, passes: Passes, weights: Tensors, decoder: Decoder) -> Loaded:
         with tracking("loading weights") as progress:
             model = self._backend.compile(passes, self._cache, self._rows, self.context, progress)
             return model, fingerprint(self._backend.identity, decoder, weights)

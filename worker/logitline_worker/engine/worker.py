@@ -8,7 +8,7 @@ from logitline_protocol.lines import Begin, Done, Error, Feature, Params, Ready,
 from logitline_worker.backends.interface import Backend
 from logitline_worker.backends.picks import MAX_TOP
 from logitline_worker.checkpoint.checkpoint import Checkpoint
-from logitline_worker.engine.runner import Runner
+from logitline_worker.engine.runner import Loaded, Runner
 from logitline_worker.jobs.beam_search import BeamSearch
 from logitline_worker.jobs.beam_stops import BeamStops
 from logitline_worker.jobs.beams import Beams
@@ -138,15 +138,25 @@ class Worker:
     def load(self, model: str, weight_version: str) -> None:
         checkpoint = self._checkpoint.successor(model)
         self.flush()  # which makes room for the new weights
-        try:
-            self._runner.replace_weights(checkpoint)
-        finally:
-            gc.collect()  # a graph refers to itself, and may keep its checkpoint's files mapped
-        before, self._checkpoint = self._checkpoint, checkpoint
-        if (checkpoint.tokenizer_json, checkpoint.end_ids) != (before.tokenizer_json, before.end_ids):
+        self.switch(self._read_weights(checkpoint), weight_version)
+
+    def stage(self, model: str) -> tuple[Checkpoint, Loaded]:
+        return self._read_weights(self._checkpoint.successor(model))
+
+    def switch(self, staged: tuple[Checkpoint, Loaded], weight_version: str) -> None:
+        before, (self._checkpoint, loaded) = self._checkpoint, staged
+        self._runner.switch(loaded)
+        after = self._checkpoint
+        if (after.tokenizer_digest, after.end_ids) != (before.tokenizer_digest, before.end_ids):
             self._read_vocabulary()
         self.flush()
-        self.ready = self._declare(model, weight_version)
+        self.ready = self._declare(after.name, weight_version)
+
+    def _read_weights(self, checkpoint: Checkpoint) -> tuple[Checkpoint, Loaded]:
+        try:
+            return checkpoint, self._runner.stage(checkpoint)
+        finally:
+            gc.collect()  # a graph refers to itself, and may keep its checkpoint's files mapped
 
     def _read_vocabulary(self) -> None:
         text, size = self._checkpoint.tokenizer_json, self._runner.decoder.vocab_size
@@ -155,13 +165,18 @@ class Worker:
         self._pool = GrammarPool(text, size, ends) if text else None
 
     def _declare(self, model: str, weight_version: str) -> Ready:
+        features = set(_FEATURES)
+        if self._vocabulary:
+            features |= {"grammar", "lark"}
+        if self._backend.compiles_aside:
+            features.add("stage")
         return Ready(
             slots=self._settings.slots,
             ctx=self._runner.context,
             vocab=self._runner.decoder.vocab_size,
             logprobs="all",
             max_top=MAX_TOP,
-            features=_FEATURES | {"grammar", "lark"} if self._vocabulary else _FEATURES,
+            features=frozenset(features),
             processors=frozenset(self._settings.processors),
             fingerprint=self._runner.fingerprint,
             model=model,

@@ -32,6 +32,7 @@ class CpuBackend:
     step_tokens = 264
     cheap_rows = 8
     attended = 2**16
+    compiles_aside = True
 
     def __init__(self, threads: int, report: Callable[[str], None]) -> None:
         self.kernels = Kernels(report, [select.KERNEL])

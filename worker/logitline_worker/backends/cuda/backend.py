@@ -32,6 +32,7 @@ class CudaBackend:
     step_tokens = 1024
     cheap_rows = 32
     attended = 2**31
+    compiles_aside = False  # another thread would disturb the capture of a graph
 
     def __init__(self, device: str, dtype: str | None, report: Callable[[str], None]) -> None:
         self.device = open_device(device)

@@ -128,8 +128,7 @@ class Compiler:
             text = LLMatcher.grammar_from_json_schema(
                 source, defaults={"whitespace_pattern": _JSON_WHITESPACE}
             )
-        definition: _Definition
-        [definition] = json.loads(text)["grammars"]
+        definition: _Definition = json.loads(text)["grammars"][0]
         return definition
 
     def _matcher(self, *definitions: _Definition) -> LLMatcher:
