@@ -7,7 +7,7 @@ from logitline.core.request import Delta, Finish, Item, Request, Usage
 from logitline.core.scores import ScoreTable
 from logitline.core.text import TextStream
 from logitline.core.vocabulary import Vocabulary
-from logitline_protocol.lines import Beam, Done, Logprob, PromptLogprob, SlotLine, Token
+from logitline_protocol.lines import Beam, Done, Experts, Logprob, PromptLogprob, SlotLine, Token
 from logitline_protocol.shared import Ids, derived
 
 _NO_SCORES = ScoreTable()  # nothing is ever added to it
@@ -19,6 +19,7 @@ class Choice:
     __slots__ = (
         "count",
         "ending",
+        "experts",
         "finish",
         "first",
         "ids",
@@ -84,6 +85,7 @@ class Choice:
         delta = Delta(
             self.index, self.item_index, text, ids, self.offsets, self.scores, prompt_scores, self.finish
         )
+        delta.experts = self.experts
         if self.reader:
             delta.parts = self.reader.take()
         self.first = False
@@ -94,6 +96,7 @@ class Choice:
     def _clear(self) -> None:
         params = self.item.params
         self.ids, self.offsets = array("i"), array("i")
+        self.experts = None if params.experts is None else array("i")
         self.scores = _NO_SCORES if params.logprobs is None else ScoreTable(params.ids)
 
 
@@ -104,12 +107,15 @@ class Assembler:
         self._current: list[Choice] = []  # by slot: the choice that its T and LP lines belong to
         self._beams: dict[int, list[tuple[Choice, Beam]]] = {}
         self._first_choices: list[Choice] = []
+        self._slots: list[int] = []  # by choice
         self._changed: set[int] = set()
         for item_index, item in enumerate(request.items):
             start = len(self._choices)
             scores = _NO_SCORES if item.params.prompt_logprobs is None else ScoreTable(item.params.ids)
             choices = [Choice(start + n, item_index, item, scores, vocabulary) for n in range(item.n)]
             self._choices += choices
+            slot = len(self._current)
+            self._slots += [slot] * item.n if item.params.beams else range(slot, slot + item.n)
             self._current += choices[:1] if item.params.beams else choices
             self._first_choices.append(choices[0])
 
@@ -130,6 +136,9 @@ class Assembler:
                     choice.scores.append(line.scores)
             elif type(line) is PromptLogprob:
                 choice.prompt_scores.append(line.scores)
+            elif type(line) is Experts:
+                if choice.ending is None and choice.experts is not None:
+                    choice.experts.extend(line.ids)
             elif type(line) is Beam:
                 self._open_beam(line)
             elif type(line) is Done:
@@ -148,6 +157,11 @@ class Assembler:
         due = [index for index in sorted(self._changed) if self._has_its_prompt(self._choices[index])]
         self._changed.difference_update(due)
         return [self._choices[index].take() for index in due]
+
+    def origin(self, index: int) -> tuple[int, Item, int]:
+        """A choice's slot, its item, and its number of tokens so far."""
+        choice = self._choices[index]
+        return self._slots[index], choice.item, choice.count
 
     def usage(self) -> Usage:
         usage = Usage(completion=sum(choice.count for choice in self._choices))

@@ -1,5 +1,6 @@
 """The one request that every dialect becomes, and the events that every reply is rendered from."""
 
+from array import array
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
@@ -68,6 +69,7 @@ class Delta(Struct):
     prompt_scores: ScoreTable | None  # from `prompt_start` on; None in all but a choice's first Delta
     finish: Finish | None
     parts: list[Part] | None = None  # instead of the text, if the item has a reading
+    experts: "array[int] | None" = None  # of the new positions, if they were asked for
 
 
 class Usage(Struct):

@@ -6,7 +6,7 @@ from logitline.core.assemble import Assembler
 from logitline.core.request import Delta, Request, Usage, in_dialect
 from logitline.core.vocabulary import Vocabulary
 from logitline.errors import RequestError
-from logitline.fleet import Ticket
+from logitline.fleet import Segment, Ticket, segments
 
 
 class Serving:
@@ -30,7 +30,20 @@ class Serving:
 
     @property
     def fingerprint(self) -> str:
-        return self._ticket.fingerprint
+        return self.fingerprint_of(0)
+
+    def fingerprint_of(self, item: int) -> str:
+        """Like `weight_version`, it is what the request started under. It covers the item's adapter."""
+        return self._ticket.bindings[0].fingerprint_with(self._request.items[item].params.adapter)
+
+    @property
+    def changed_weights(self) -> bool:
+        """Whether some token may be of other weights than the request started under."""
+        return len(self._ticket.bindings) > 1
+
+    def versions(self, choice: int) -> list[Segment]:
+        slot, item, tokens = self._assembler.origin(choice)
+        return segments(self._ticket.bindings, slot, item.params.adapter, tokens)
 
     @property
     def weight_version(self) -> str:

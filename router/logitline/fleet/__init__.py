@@ -4,7 +4,9 @@ A request goes fleet -> placer -> routing -> connection, and its lines come back
 connection -> placer -> sequence -> ticket. Replicas go specs -> roster -> replica -> process.
 """
 
-from logitline.fleet.fleet import Fleet
+from logitline.fleet.adapters import unknown_adapter
+from logitline.fleet.binding import Adapter, Segment, segments
+from logitline.fleet.fleet import Fleet, PauseMode
 from logitline.fleet.ticket import Ticket
 
-__all__ = ["Fleet", "Ticket"]
+__all__ = ["Adapter", "Fleet", "PauseMode", "Segment", "Ticket", "segments", "unknown_adapter"]

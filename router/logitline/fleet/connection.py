@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import math
 import time
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -17,7 +18,9 @@ from logitline.fleet.sequence import TrackedSequence
 from logitline.fleet.specs import Spec
 from logitline_protocol.codec import ProtocolError
 from logitline_protocol.lines import (
+    Attach,
     Bye,
+    Detach,
     Done,
     Error,
     Fail,
@@ -28,6 +31,7 @@ from logitline_protocol.lines import (
     Pong,
     Ready,
     SlotLine,
+    Stage,
     Status,
     Stop,
 )
@@ -68,6 +72,7 @@ class Connection:
         self.kind: Hashable = spec.address, group.command, spec.gpu, group.dtype
         self.declared = ready  # `ready` is what the config leaves of it
         self.slots: dict[int, Slot] = {}
+        self.adapters: set[str] = set()  # the digests that it holds for this router
         self.work = 0
         self.served = 0
         self.last_chosen = 0
@@ -79,7 +84,7 @@ class Connection:
         self._watcher = watcher
         self._numbers = itertools.count()
         self._outbox = Outbox(link)
-        self._answers: dict[int, tuple[Flush | Load, asyncio.Future[str | None]]] = {}
+        self._answers: dict[int, asyncio.Future[Ok | str]] = {}
         self._doubtful = False  # it has refused the fingerprint that it declared, so a READY is on its way
         self.narrow(group)
 
@@ -116,7 +121,9 @@ class Connection:
     def begin(self, owner: Owner, sequence: TrackedSequence, work: int) -> int:
         number = next(self._numbers)
         begin = sequence.remainder(number, self.ready.fingerprint, self.ready.ctx)
-        self.slots[number] = Slot(SlotState(begin, self.declared.vocab), owner, sequence, work)
+        self.slots[number] = Slot(
+            SlotState(begin, self.declared.vocab, math.prod(self.declared.routing)), owner, sequence, work
+        )
         self.work += work
         if "share" in self.declared.features:
             self._outbox.lend(begin, owner)
@@ -138,12 +145,31 @@ class Connection:
     def ping(self) -> None:
         self._outbox.send(Ping(next(self._numbers)))
 
+    # These four give what went wrong, if anything.
+
     async def flush(self) -> str | None:
         self.prefixes = PrefixMemory()
-        return await self._ask(Flush(next(self._numbers)))
+        return _problem(await self._ask(Flush(next(self._numbers))))
+
+    async def stage(self, model: str, weight_version: str) -> str | None:
+        return _problem(await self._ask(Stage(next(self._numbers), model, weight_version)))
 
     async def load(self, model: str, weight_version: str) -> str | None:
-        return await self._ask(Load(next(self._numbers), model, weight_version))
+        answer = await self._ask(Load(next(self._numbers), model, weight_version))
+        if isinstance(answer, Ok) and self.ready.weight_version != weight_version:
+            return f"it answered OK, but declares the weight version {self.ready.weight_version!r}"
+        return _problem(answer)
+
+    async def attach(self, path: str) -> tuple[str, str | None]:
+        """After the adapter's digest."""
+        answer = await self._ask(Attach(next(self._numbers), path))
+        if isinstance(answer, str):
+            return "", answer
+        return answer.adapter, None if answer.adapter else "it answered OK without a digest"
+
+    def detach(self, digest: str) -> None:
+        self.adapters.remove(digest)
+        self._outbox.send(Detach(digest))
 
     async def listen(self) -> None:
         """Read until the connection is over. Raises LinkClosed or ProtocolError."""
@@ -177,7 +203,7 @@ class Connection:
         self.work = 0
         for owner, sequences in reversed(lost.items()):  # each goes to the front of the queue
             owner.lose(self, sequences, fault)
-        for _, answer in self._answers.values():
+        for answer in self._answers.values():
             if not answer.done():
                 answer.set_result(fault or "it has shut down")
 
@@ -210,27 +236,24 @@ class Connection:
             self.prefixes = PrefixMemory()
             self.narrow(self._group)
             self._watcher.redeclared(self, before)
-        elif notice.number in self._answers:
-            command, answer = self._answers[notice.number]
-            if not answer.done():
-                answer.set_result(self._problem(command, notice))
+        else:
+            if isinstance(notice, Ok) and notice.adapter:
+                self.adapters.add(notice.adapter)
+            if (answer := self._answers.get(notice.number)) and not answer.done():
+                answer.set_result(notice if isinstance(notice, Ok) else notice.text or "it gave no reason")
         return was_doubtful
 
-    def _problem(self, command: Flush | Load, answer: Ok | Fail) -> str | None:
-        if isinstance(answer, Fail):
-            return answer.text or "it gave no reason"
-        if isinstance(command, Load) and self.ready.weight_version != command.weight_version:
-            return f"it answered OK, but declares the weight version {self.ready.weight_version!r}"
-        return None
-
-    async def _ask(self, command: Flush | Load) -> str | None:
-        """Gives None for OK, or else what went wrong."""
+    async def _ask(self, command: Flush | Stage | Load | Attach) -> Ok | str:
         if self.life.phase is ConnectionPhase.CLOSED:
             return "it has shut down"
-        answer: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
-        self._answers[command.number] = command, answer
+        answer: asyncio.Future[Ok | str] = asyncio.get_running_loop().create_future()
+        self._answers[command.number] = answer
         self._outbox.send(command)
         try:
             return await answer
         finally:
             del self._answers[command.number]
+
+
+def _problem(answer: Ok | str) -> str | None:
+    return answer if isinstance(answer, str) else None

@@ -2,10 +2,14 @@
 
 import time
 from collections import Counter
+from collections.abc import Mapping
 from typing import Protocol
+
+from msgspec.structs import replace
 
 from logitline.config import FleetSettings
 from logitline.errors import REPLICA_FAILURE, RequestError
+from logitline.fleet.binding import Adapter, Binding
 from logitline.fleet.connection import Connection
 from logitline.fleet.declared import Needs
 from logitline.fleet.phases import ERRAND, ErrandPhase, Life
@@ -24,6 +28,7 @@ class Desk(Protocol):
 
     settings: FleetSettings
     metrics: Metrics
+    adapters: dict[str, Adapter]
 
     def requeue(self, errand: "Errand") -> None: ...
 
@@ -35,7 +40,9 @@ class Desk(Protocol):
 
 
 class Errand:
-    def __init__(self, begins: list[Begin], desk: Desk, open_ended: bool = False) -> None:
+    def __init__(
+        self, begins: list[Begin], desk: Desk, open_ended: bool, adapters: Mapping[str, Adapter]
+    ) -> None:
         self.life = Life(ERRAND)
         self.ticket = Ticket(self)
         self.needs = Needs(begins, open_ended)
@@ -43,6 +50,7 @@ class Errand:
         self.admitted = time.monotonic()
         self.pending: dict[int, list[TrackedSequence]] = {}  # by prompt
         self.bound_to: Ready | None = None  # once started, it runs only on replicas equal to this one
+        self.adapters = adapters  # by name; they too stay once it has started
         self.deaths = 0  # the most that any of its sequences has seen
         self.avoid: Connection | None = None
         self.stranded = 0.0  # seconds that no replica for it has been up
@@ -58,6 +66,8 @@ class Errand:
         for prompt, sequence in zip(self._prompt_of, self._sequences, strict=True):
             self.pending.setdefault(prompt, []).append(sequence)
         self.tokens = distinct_tokens(choices[0].begin.ids for choices in self.pending.values())
+        if adapters:
+            self._name_digests()
 
     @property
     def waiting(self) -> bool:
@@ -69,11 +79,35 @@ class Errand:
 
     def start(self, connection: Connection, sequence: TrackedSequence, work: int) -> None:
         if self.waiting:
-            self.life.enter(ErrandPhase.STARTED)
-            self.bound_to = ready = connection.ready
-            self.ticket.fingerprint, self.ticket.weight_version = ready.fingerprint, ready.weight_version
+            self._bind(connection.ready)
         self.slots_on[connection] += 1
         self._running[sequence] = connection, connection.begin(self, sequence, work)
+
+    # What a trainer does.
+
+    @property
+    def can_change_weights(self) -> bool:
+        if not self._has_lines or self.bound_to is None:
+            return True
+        return "exact" in self.bound_to.features and all(each.can_change_weights for each in self._sequences)
+
+    def keep(self) -> None:
+        """Give the slots up, to compute its context anew and go on under the weights of that time."""
+        self.bound_to = None
+        for name in self.adapters:
+            if current := self._desk.adapters.get(name):
+                self.follow(current)
+        if self.life.phase is ErrandPhase.STARTED:
+            self.life.enter(ErrandPhase.WAITING)
+            self._desk.requeue(self)
+            for sequence, source in self._release():
+                self._reopen(sequence, source, None)
+
+    def follow(self, adapter: Adapter) -> None:
+        """The name has been loaded anew."""
+        if self.bound_to is None and self.adapters.get(adapter.name, adapter) != adapter:
+            self.adapters = {**self.adapters, adapter.name: adapter}
+            self._name_digests()
 
     # What replicas do.
 
@@ -146,7 +180,7 @@ class Errand:
 
     def caught_up(self) -> None:
         if self.life.phase is ErrandPhase.PARKED:
-            self.life.enter(ErrandPhase.STARTED)
+            self.life.enter(ErrandPhase.STARTED if self.bound_to else ErrandPhase.WAITING)
             self._desk.requeue(self)
             self._desk.place_waiting()
 
@@ -154,6 +188,24 @@ class Errand:
         if not self.ended:
             self._desk.metrics.failed.inc()
             self._finish(error)
+
+    def _bind(self, ready: Ready) -> None:
+        self.life.enter(ErrandPhase.STARTED)
+        self.bound_to = ready
+        binding, bindings = (
+            Binding(ready.weight_version, ready.fingerprint, self.adapters),
+            self.ticket.bindings,
+        )
+        if not self._has_lines:
+            bindings[:] = [binding]
+        elif binding[:3] != bindings[-1][:3]:
+            bindings.append(binding._replace(starts=[len(each.output) for each in self._sequences]))
+
+    def _name_digests(self) -> None:
+        for each in self._sequences:
+            if each.adapter:
+                params = replace(each.begin.params, adapter=self.adapters[each.adapter].digest)
+                each.begin = replace(each.begin, params=params)
 
     def _refused(self, source: Connection, sequence: TrackedSequence, error: Error) -> None:
         if error.code in RETRYABLE or sequence.stopped:

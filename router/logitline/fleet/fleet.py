@@ -3,10 +3,14 @@
 import asyncio
 import logging
 import time
+from collections.abc import Awaitable, Coroutine, Mapping
+from typing import Any, Literal, TypeVar
 
 from logitline.config import Config
 from logitline.errors import RequestError, StartupError
 from logitline.fleet import declared
+from logitline.fleet.adapters import Adapters, unknown_adapter
+from logitline.fleet.binding import Adapter, Binding
 from logitline.fleet.connection import Connection
 from logitline.fleet.errand import Errand
 from logitline.fleet.placer import Placer, unavailable
@@ -17,6 +21,9 @@ from logitline.fleet.versions import INITIAL_VERSION, WeightVersion
 from logitline.metrics import Metrics
 from logitline.status import FleetStatus
 from logitline_protocol.lines import Begin, Ready
+
+PauseMode = Literal["hold", "wait", "abort", "keep"]
+Result = TypeVar("Result")
 
 _log = logging.getLogger("logitline")
 
@@ -38,6 +45,8 @@ class Fleet:
         self.metrics = Metrics(self.status)
         self._placer = Placer(config.fleet, self.metrics)
         self._updater = Updater(self._placer, lambda ready: self.model.conflict(ready))
+        self._adapters = Adapters(self._placer)
+        self._lacks_adapters = bool(config.lora)  # those of the config
         self._roster = Roster(self)
         self._tasks: set[asyncio.Task[object]] = set()
         self._closed = False
@@ -58,14 +67,20 @@ class Fleet:
         self._replicas_changed()
 
     async def wait_ready(self) -> None:
-        """Wait for all of the router's own processes, and for some replica at all."""
-        while not self.healthy:
+        """Wait for all of the router's own processes, for some replica at all, and for the adapters."""
+        while not self._serving:
             for replica in self._roster:
                 if replica.problem is not None and replica.last_ready is None and not replica.spec.address:
                     raise StartupError(f"replica {replica.spec.name} cannot start: {replica.problem}")
             if self._closed:
                 raise StartupError("the server was stopped before it was ready")
             await asyncio.sleep(_STARTUP_POLL_SECONDS)
+        for name, path in self.config.lora.items() if self._lacks_adapters else ():
+            try:
+                await self._adapters.load(name, path)
+            except RequestError as error:
+                raise StartupError(f"cannot serve the adapter {name}: {error}") from None
+        self._lacks_adapters = False
 
     async def reconfigure(self, config: Config) -> None:
         """Follow a new config, or raise StartupError and keep the old one."""
@@ -100,28 +115,32 @@ class Fleet:
         `open_ended` says that `max_new` is only what the widest context leaves.
         """
         placer = self._placer
-        errand = Errand(begins, placer, open_ended)
+        adapters = {name: self._adapter(name) for begin in begins if (name := begin.params.adapter)}
+        errand = Errand(begins, placer, open_ended, adapters)
         up = (connection.ready for connection in placer.connections)
         if self._closed or not any(errand.needs.allow(ready, placer.declarations) for ready in up):
             self._check_worth_waiting(errand)
-        errand.ticket.weight_version = self.weight_version  # in case that it is aborted before it starts
-        errand.ticket.fingerprint = self.declared.fingerprint if self.declared else ""
+        fingerprint = self.declared.fingerprint if self.declared else ""
+        # In case that it is aborted before it starts.
+        errand.ticket.bindings.append(Binding(self.weight_version, fingerprint, adapters))
         placer.admit(errand)
         return errand.ticket
 
     # Administration
 
-    def pause(self) -> None:
-        """Hold new requests. Those that have started run on."""
+    def pause(self, mode: PauseMode = "hold") -> Awaitable[None]:
+        """Hold new requests. Awaiting it waits until those that have started are as the mode has them."""
         self._placer.paused = True
+        if mode == "abort":
+            self.abort_all()
+        return self._to_its_end(self._settle(mode))
 
     def resume(self) -> None:
         self._placer.paused = False
         self._placer.place_waiting()
 
     def abort_all(self) -> None:
-        for errand in list(self._placer.errands):
-            errand.abort()
+        self._placer.abort_all()
 
     async def flush(self) -> str | None:
         """Gives a warning if a cache was out of reach. Raises RequestError if a replica has failed to."""
@@ -146,19 +165,41 @@ class Fleet:
             _log.warning("%s", _not_flushed(missed))
         return _not_flushed(missed) or None
 
+    async def load_adapter(self, name: str, path: str) -> Adapter:
+        """Requests that have started keep what the name stood for."""
+        return await self._to_its_end(self._adapters.load(name, path))
+
+    def unload_adapter(self, name: str) -> None:
+        """Requests that have been admitted are still served."""
+        self._adapters.unload(name)
+
     async def update_weights(
-        self, model_path: str, weight_version: str, abort_all: bool = False
+        self, model_path: str, weight_version: str, abort_all: bool = False, keep: bool = False
     ) -> str | None:
         """Returns when every replica serves the new weights, with any warning, or raises RequestError."""
-        # A caller that hangs up must not leave the fleet half updated.
-        task = asyncio.create_task(self._update(WeightVersion(model_path, weight_version), abort_all))
+        return await self._to_its_end(
+            self._update(WeightVersion(model_path, weight_version), abort_all, keep)
+        )
+
+    def _to_its_end(self, work: Coroutine[Any, Any, Result]) -> Awaitable[Result]:
+        """A caller that hangs up must not leave the fleet half changed."""
+        task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
-        return await asyncio.shield(task)
+        return asyncio.shield(task)
 
-    async def _update(self, weights: WeightVersion, abort_all: bool) -> str | None:
+    async def _settle(self, mode: PauseMode) -> None:
+        placer = self._placer
+        if mode == "wait":
+            await placer.wait_while(lambda _: placer.paused)
+        elif mode == "keep":
+            await placer.wait_while(lambda errand: placer.paused and not errand.can_change_weights)
+            if placer.paused:
+                placer.keep_all()
+
+    async def _update(self, weights: WeightVersion, abort_all: bool, keep: bool) -> str | None:
         try:
-            warnings = await self._updater.update(weights, abort_all)
+            warnings = await self._updater.update(weights, abort_all, keep)
         finally:
             self._check_models()
             self._replicas_changed()
@@ -171,6 +212,14 @@ class Fleet:
     @property
     def healthy(self) -> bool:
         """Whether a request can be served, if only after a pause."""
+        return self._serving and not self._lacks_adapters
+
+    @property
+    def adapters(self) -> Mapping[str, Adapter]:
+        return self._placer.adapters
+
+    @property
+    def _serving(self) -> bool:
         serving = any(connection.serving for connection in self._placer.connections)
         return serving and self.has_started and not self._closed
 
@@ -207,6 +256,7 @@ class Fleet:
     def joined(self, connection: Connection) -> None:
         self._placer.connections.append(connection)
         self._updater.joined(connection)
+        self._adapters.review()
         self._replicas_changed()
 
     def left(self, connection: Connection, fault: str | None) -> None:
@@ -223,6 +273,11 @@ class Fleet:
 
     def slots_freed(self) -> None:
         self._placer.place_waiting()
+
+    def _adapter(self, name: str) -> Adapter:
+        if adapter := self.adapters.get(name):
+            return adapter
+        raise unavailable() if self._lacks_adapters else unknown_adapter(name, "model")
 
     def _check_models(self) -> None:
         for replica in self._roster:
@@ -267,6 +322,7 @@ class Fleet:
             await asyncio.sleep(seconds)
             self._roster.tick(seconds)
             self._updater.review()
+            self._adapters.review()
             self._placer.expire(seconds, self.weight_version)
             self._placer.place_waiting()
 

@@ -8,7 +8,7 @@ Phase = TypeVar("Phase", bound=Enum)
 
 
 class ErrandPhase(Enum):
-    WAITING = auto()  # for its first slot, on any weights
+    WAITING = auto()  # for a slot, on any weights
     STARTED = auto()  # bound to one fingerprint and weight version
     PARKED = auto()  # its reader has fallen behind, so it holds no slot
     ENDED = auto()
@@ -16,9 +16,9 @@ class ErrandPhase(Enum):
 
 ERRAND = {
     ErrandPhase.WAITING: {ErrandPhase.STARTED, ErrandPhase.ENDED},
-    # It is free again if it loses all its slots before their first line.
+    # It is free again if it loses all its slots before their first line, or is kept for an update.
     ErrandPhase.STARTED: {ErrandPhase.WAITING, ErrandPhase.PARKED, ErrandPhase.ENDED},
-    ErrandPhase.PARKED: {ErrandPhase.STARTED, ErrandPhase.ENDED},
+    ErrandPhase.PARKED: {ErrandPhase.WAITING, ErrandPhase.STARTED, ErrandPhase.ENDED},
 }
 
 
@@ -41,13 +41,15 @@ CONNECTION = {
 
 class UpdatePhase(Enum):
     IDLE = auto()
-    DRAINING = auto()  # new requests are held, and started ones finish
+    STAGING = auto()  # the replicas read the weights, and serve on
+    DRAINING = auto()  # new requests are held, and started ones finish or are kept
     LOADING = auto()
     REVERTING = auto()  # a replica has refused, so the others go back
 
 
 UPDATE = {
-    UpdatePhase.IDLE: {UpdatePhase.DRAINING},
+    UpdatePhase.IDLE: {UpdatePhase.STAGING, UpdatePhase.DRAINING},
+    UpdatePhase.STAGING: {UpdatePhase.DRAINING, UpdatePhase.IDLE},
     UpdatePhase.DRAINING: {UpdatePhase.LOADING, UpdatePhase.IDLE},
     UpdatePhase.LOADING: {UpdatePhase.REVERTING, UpdatePhase.IDLE},
     UpdatePhase.REVERTING: {UpdatePhase.IDLE},

@@ -1,23 +1,28 @@
 """The router's queue, and the placing of its requests on replicas that have room."""
 
+import asyncio
 import itertools
 import sys
 import time
 from collections import OrderedDict
+from collections.abc import Callable
 
 from logitline.config import FleetSettings
 from logitline.errors import RequestError
 from logitline.fleet import routing
+from logitline.fleet.binding import Adapter
 from logitline.fleet.connection import Connection
 from logitline.fleet.declared import same_weights
 from logitline.fleet.errand import MAX_DEATHS, Errand
-from logitline.fleet.phases import UPDATE, Life, UpdatePhase
+from logitline.fleet.phases import UPDATE, ErrandPhase, Life, UpdatePhase
 from logitline.fleet.sequence import TrackedSequence
 from logitline.metrics import Metrics
 from logitline_protocol.lines import Ready
 
 _TURN = 32  # prompts of one request that are placed before the requests behind it have a turn
 _SPARED = 8  # one in so many slots
+_POLL_SECONDS = 0.005
+_SERVING = (UpdatePhase.IDLE, UpdatePhase.STAGING)
 
 
 class Placer:
@@ -28,6 +33,7 @@ class Placer:
         self.metrics = metrics
         self.connections: list[Connection] = []
         self.declarations: set[Ready] = set()  # also of replicas that are down
+        self.adapters: dict[str, Adapter] = {}
         self.errands: dict[Errand, None] = {}
         self.queue: OrderedDict[Errand, None] = OrderedDict()
         self.queued_tokens = 0
@@ -74,6 +80,21 @@ class Placer:
                 if not errand.pending:
                     self.dequeue(errand)
 
+    def abort_all(self) -> None:
+        for errand in list(self.errands):
+            errand.abort()
+
+    def keep_all(self) -> None:
+        """From the last, since each goes to the front of the queue."""
+        for errand in reversed(list(self.errands)):
+            if errand.bound_to is not None and errand.can_change_weights:
+                errand.keep()
+
+    async def wait_while(self, busy: Callable[[Errand], bool]) -> None:
+        """Until that holds for no request that has started."""
+        while any(each.life.phase is ErrandPhase.STARTED and busy(each) for each in self.errands):
+            await asyncio.sleep(_POLL_SECONDS)
+
     def expire(self, seconds: float, weight_version: str) -> None:
         """Let time pass for the errands that no connected replica can serve."""
         for errand in list(self.queue):
@@ -99,7 +120,7 @@ class Placer:
         return bool(self.queue) and self.queued_tokens + errand.tokens > self.settings.max_queued_tokens
 
     def _is_held(self, errand: Errand) -> bool:
-        return errand.waiting and (self.paused or self.update.phase is not UpdatePhase.IDLE)
+        return errand.waiting and (self.paused or self.update.phase not in _SERVING)
 
     def _place_next(self, errand: Errand) -> bool:
         if self._is_held(errand):
@@ -170,6 +191,10 @@ class Placer:
             takes = connection.serving
         else:  # A started request may finish on a replica that takes no new ones.
             takes = not connection.leaving and same_weights(connection.ready, errand.bound_to)
+        if errand.adapters and not all(
+            each.digest in connection.adapters for each in errand.adapters.values()
+        ):
+            return False
         return takes and errand.needs.allow(connection.ready, self.declarations)
 
 

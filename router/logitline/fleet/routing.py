@@ -21,12 +21,16 @@ def decode_work(begin: Begin) -> int:
     return _DECODE_WEIGHT * (min(begin.max_new, _EXPECTED_OUTPUT) + 1) * (begin.params.beams or 1)
 
 
+def _cache_of(begin: Begin) -> tuple[str, str]:
+    return begin.params.salt, begin.params.adapter
+
+
 def prefix_blocks(begin: Begin, first: Sequence[int] = ()) -> list[int]:
     """A hash for each whole block of the prompt, which also covers all that comes before it.
 
     `first` are those of its first blocks, if they are known.
     """
-    ids, running = begin.ids[len(first) * _BLOCK :], first[-1] if first else hash(begin.params.salt)
+    ids, running = begin.ids[len(first) * _BLOCK :], first[-1] if first else hash(_cache_of(begin))
     starts = range(0, len(ids) - _BLOCK + 1, _BLOCK)
     return [*first, *[running := hash((running, *ids[start : start + _BLOCK])) for start in starts]]
 
@@ -41,7 +45,7 @@ class Trail:
 
     def advance(self, begin: Begin) -> None:
         last, self._last = self._last, begin
-        if last is not None and last.params.salt == begin.params.salt:
+        if last is not None and _cache_of(last) == _cache_of(begin):
             self.reused = common_start(last.ids, begin.ids) // _BLOCK
         else:
             self.reused = 0

@@ -4,6 +4,7 @@ import asyncio
 from typing import Protocol, Self
 
 from logitline.errors import RequestError
+from logitline.fleet.binding import Binding
 from logitline_protocol.lines import Done, Logprob, PromptLogprob, SlotLine
 
 _VALUES_PER_LINE = 32  # a line counts once more for every so many logprobs in it
@@ -35,14 +36,12 @@ class Ticket:
         "_over",
         "_reader",
         "_stopped",
-        "fingerprint",
+        "bindings",
         "unread",
-        "weight_version",
     )
 
     def __init__(self, handle: Handle) -> None:
-        self.fingerprint = ""  # both are set by the time that the first lines come
-        self.weight_version = ""
+        self.bindings: list[Binding] = []  # one, unless the weights change in the middle of the reply
         self.unread: list[SlotLine] = []
         self._handle = handle
         self._reader: asyncio.Future[None] | None = None
@@ -50,6 +49,15 @@ class Ticket:
         self._stopped: set[int] = set()
         self._over = False
         self._failure: RequestError | None = None
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the weights that it started on. It is known by the time that the first lines come."""
+        return self.bindings[0].fingerprint
+
+    @property
+    def weight_version(self) -> str:
+        return self.bindings[0].weight_version
 
     def __aiter__(self) -> Self:
         return self

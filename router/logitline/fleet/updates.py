@@ -7,14 +7,12 @@ from collections.abc import Callable, Hashable
 
 from logitline.errors import RequestError
 from logitline.fleet.connection import Connection
-from logitline.fleet.phases import ConnectionPhase, ErrandPhase, UpdatePhase
+from logitline.fleet.phases import ConnectionPhase, UpdatePhase
 from logitline.fleet.placer import Placer, unavailable
 from logitline.fleet.versions import Versions, WeightVersion
 from logitline_protocol.lines import Ready
 
 _log = logging.getLogger("logitline")
-
-_POLL_SECONDS = 0.005
 
 
 class Updater:
@@ -65,18 +63,22 @@ class Updater:
                     self._catching_up[connection] = asyncio.create_task(self._catch_up(connection))
         self._due = due
 
-    async def update(self, weights: WeightVersion, abort_all: bool) -> list[str]:
+    async def update(self, weights: WeightVersion, abort_all: bool, keep: bool) -> list[str]:
         """Gives what the caller should know of replicas that were lost meanwhile."""
         placer = self._placer
         async with self._one_at_a_time:
             self._check_replicas()
-            self._life.enter(UpdatePhase.DRAINING)
             try:
+                if keep:
+                    self._life.enter(UpdatePhase.STAGING)
+                    await self._stage_everywhere(weights)
+                self._life.enter(UpdatePhase.DRAINING)
                 if abort_all:
-                    for errand in list(placer.errands):
-                        errand.abort()
-                while any(errand.life.phase is ErrandPhase.STARTED for errand in placer.errands):
-                    await asyncio.sleep(_POLL_SECONDS)
+                    placer.abort_all()
+                # Those that will be kept run on meanwhile, so that their streams do not wait for the others.
+                await placer.wait_while(lambda errand: not (keep and errand.can_change_weights))
+                if keep:
+                    placer.keep_all()
                 self._life.enter(UpdatePhase.LOADING)
                 return await self._load_everywhere(weights)
             finally:
@@ -101,6 +103,14 @@ class Updater:
                 raise RequestError(f"Replica {connection.name} cannot load other weights.")
         return connections
 
+    async def _stage_everywhere(self, weights: WeightVersion) -> None:
+        able = [each for each in self._check_replicas() if "stage" in each.ready.features]
+        problems = await asyncio.gather(*(each.stage(*weights) for each in able))
+        for connection, problem in zip(able, problems, strict=True):
+            if problem and not connection.leaving:
+                await asyncio.gather(*(each.stage("", "") for each in able))  # which frees their copies
+                raise RequestError(_not_updated(connection, problem), param="model_path")
+
     async def _load_everywhere(self, weights: WeightVersion) -> list[str]:
         before = {connection: WeightVersion.of(connection.ready) for connection in self._check_replicas()}
         served = _fingerprints_of([connection for connection in before if not connection.outdated])
@@ -116,8 +126,7 @@ class Updater:
             return [
                 f"Replica {each.name} loads them when it is back: {why}." for each, why in problems.items()
             ]
-        refuser, reason = next(iter(refusals.items()))
-        text = f"The weights were not updated: replica {refuser.name}: {reason}"
+        text = _not_updated(*next(iter(refusals.items())))
         if loaded:
             self._life.enter(UpdatePhase.REVERTING)
             self.versions.updated(self.versions.current or before[loaded[0]])
@@ -140,6 +149,10 @@ class Updater:
             self._due[connection] = time.monotonic() + self._placer.settings.lease_seconds
         finally:
             del self._catching_up[connection]
+
+
+def _not_updated(refuser: Connection, reason: str) -> str:
+    return f"The weights were not updated: replica {refuser.name}: {reason}"
 
 
 async def _load(wanted: dict[Connection, WeightVersion]) -> dict[Connection, str]:
