@@ -44,7 +44,7 @@ class Reader:
         self._parts: list[Part] = []
         self._said: set[type[Text | Reasoning]] = set()
         self._space = self._unclaimed = ""
-        self._tokens = self.calls = self.reasoning_tokens = 0
+        self._tokens = self._settled = self.calls = self.reasoning_tokens = 0
         events = self._finder.initial_events
         self._reasoning = bool(events) and self._is_reasoning(events[-1]) and "value" not in events[-1]
         self._after_markup = self._reasoning
@@ -56,9 +56,13 @@ class Reader:
     def add(self, text: str) -> None:
         """For each token, with the text that it released."""
         self._tokens += 1
-        was_reasoning = self._reasoning
-        self._follow(self._finder.feed(self._markup.spell(text)))
-        self.reasoning_tokens += was_reasoning or self._reasoning
+        events = self._finder.feed(self._markup.spell(text))
+        # The parser may hold an opener back until it has seen the next token.
+        if self._reasoning or any(map(self._is_reasoning, events)):
+            self.reasoning_tokens += self._tokens - self._settled
+        if self._reasoning or events:
+            self._settled = self._tokens
+        self._follow(events)
 
     def end(self, text: str, by_itself: bool) -> None:
         """Only a reply that ended by itself can have a whole call that lacks its closing marker."""
