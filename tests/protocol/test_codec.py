@@ -7,9 +7,11 @@ from hypothesis import strategies as st
 
 from logitline_protocol.codec import BeginError, ProtocolError, decode_command, decode_reply, encode
 from logitline_protocol.lines import (
+    Attach,
     Beam,
     Begin,
     Bye,
+    Detach,
     Done,
     Error,
     Fail,
@@ -24,6 +26,7 @@ from logitline_protocol.lines import (
     PromptLogprob,
     Ready,
     Scores,
+    Stage,
     Status,
     Stop,
     Token,
@@ -50,6 +53,10 @@ COMMANDS = {
         8, 0, [1], Params(bias=((3, -1.5), (4, 2.0)), beam_stops=("a,b", "\n"), salt="x y=z")
     ),
     "STOP 7": Stop(7),
+    "STAGE 4 model=/new weight_version=v2": Stage(4, "/new", "v2"),
+    "STAGE 4": Stage(4),
+    "ATTACH 4 path=/my%20adapter": Attach(4, "/my adapter"),
+    "DETACH 5f0c": Detach("5f0c"),
     "PING 3": Ping(3),
     "FLUSH 4": Flush(4),
     "LOAD 5 model=/my%20model weight_version=v2": Load(5, "/my model", "v2"),

@@ -2,17 +2,17 @@ import pytest
 
 from logitline_protocol.codec import ProtocolError, decode_command, decode_reply, encode
 from logitline_protocol.dispatch import Dispatcher
-from logitline_protocol.fake import FakeModel, loaded_fingerprint
+from logitline_protocol.fake import FakeModel, adapter_digest, loaded_fingerprint
 from logitline_protocol.fake.engine import FakeEngine
 
 
 class Bench:
     """A dispatcher with the connections "a" and "b", spoken to in text."""
 
-    def __init__(self, features="exact,flush,load"):
+    def __init__(self, features="exact,flush,load", *aside):
         ready = f"READY 1 slots=2 ctx=99 vocab=49152 logprobs=all features={features} fingerprint=fa4e0000"
         self.engine = FakeEngine(decode_reply(ready))
-        self.dispatcher = Dispatcher(self.engine)
+        self.dispatcher = Dispatcher(self.engine, *aside)
         self.say("a", "HELLO 1")
         self.say("b", "HELLO 1")
         assert self.run() == {"a": [ready], "b": [ready]}
@@ -139,3 +139,85 @@ def test_draining_answers_all_that_is_open(bench):
         "a": [f"ERR 1 draining {why}", f"ERR 2 draining {why}", f"FAIL 9 {why}", f"BYE {why}"],
         "b": [f"BYE {why}"],
     }
+
+
+class Reading(Bench):
+    """Its readings wait until the test lets them run."""
+
+    def __init__(self):
+        self.due = []
+        super().__init__("exact,load,adapters,stage", self.due.append)
+
+    def finish_reading(self):
+        while self.due:
+            self.due.pop(0)()()
+
+
+@pytest.fixture
+def adapter(tmp_path):
+    (tmp_path / "adapter").write_bytes(b"weights")
+    return tmp_path / "adapter", adapter_digest(b"weights")
+
+
+def test_slots_run_while_an_adapter_is_read_and_only_its_connection_can_use_it(adapter):
+    bench, (path, digest) = Reading(), adapter
+    bench.say("a", f"ATTACH 1 path={path}", f"ATTACH 2 path={path}.absent", "BGEN 1 3 5")
+    assert bench.run() == {"a": answer("BGEN 1 3 5")}
+    bench.finish_reading()
+    attached, failed = bench.heard()["a"]
+    assert (attached, failed[:18]) == (f"OK 1 adapter={digest}", "FAIL 2 cannot read")
+    begin = f"BGEN 2 3 adapter={digest} 5"
+    bench.say("a", begin)
+    bench.say("b", begin)
+    assert bench.run() == {"a": answer(begin), "b": ["ERR 2 invalid adapter: it is not attached"]}
+    assert answer(begin) != answer("BGEN 2 3 5")
+
+
+@pytest.mark.parametrize(
+    "leave", [lambda b, digest: b.say("b", f"DETACH {digest}"), lambda b, _: b.dispatcher.forget("b")]
+)
+def test_an_adapter_stays_while_a_connection_holds_it_or_a_slot_uses_it(adapter, leave):
+    bench, (path, digest) = Bench("adapters"), adapter
+    for connection in "ab":
+        bench.say(connection, f"ATTACH 1 path={path}")
+    bench.say("a", f"DETACH {digest}", f"DETACH {digest}")
+    bench.say("b", f"BGEN 1 3 adapter={digest} 5")
+    bench.dispatcher.advance()
+    leave(bench, digest)
+    assert bench.engine.adapters == {digest}
+    bench.run()
+    assert bench.engine.adapters == set()
+
+
+def test_an_adapter_that_is_read_for_a_lost_router_is_not_kept(adapter):
+    bench = Reading()
+    bench.say("a", f"ATTACH 1 path={adapter[0]}")
+    bench.dispatcher.forget("a")
+    bench.finish_reading()
+    assert (bench.run(), bench.engine.adapters) == ({}, set())
+
+
+@pytest.mark.parametrize(
+    ("between", "version", "reads_again"),
+    [([], "1", False), ([], "2", True), (["STAGE 9"], "1", True)],
+    ids=["equal keys", "another version", "dropped"],
+)
+def test_a_load_takes_what_was_staged_under_its_keys(tmp_path, between, version, reads_again):
+    bench, weights = Reading(), tmp_path / "weights"
+    weights.write_bytes(b"1")
+    bench.say("a", f"STAGE 1 model={weights} weight_version=1", "BGEN 1 3 5")
+    assert bench.run() == {"a": answer("BGEN 1 3 5")}
+    bench.say("a", *between)
+    bench.finish_reading()
+    weights.write_bytes(b"12")
+    bench.say("a", f"LOAD 2 model={weights} weight_version={version}")
+    assert bench.run()["a"][-1] == "OK 2"
+    assert bench.engine.ready.fingerprint == loaded_fingerprint(str(weights), 2 if reads_again else 1)
+
+
+def test_a_load_waits_for_a_reading_and_says_that_it_is_loading(tmp_path):
+    bench = Reading()
+    bench.say("a", f"STAGE 1 model={tmp_path} weight_version=1", f"LOAD 2 model={tmp_path} weight_version=1")
+    assert (bench.run(), bench.dispatcher.status().loading) == ({}, 1)
+    bench.finish_reading()
+    assert [line.split()[0] for line in bench.run()["a"]] == ["OK", "READY", "OK"]

@@ -2,7 +2,7 @@ import pytest
 
 from logitline_protocol.codec import ProtocolError, decode_command, decode_reply
 from logitline_protocol.fake import FakeModel
-from logitline_protocol.lines import Done, Error, Logprob
+from logitline_protocol.lines import Done, Error, Experts, Logprob
 from logitline_protocol.slot import SlotState
 
 BEGINS = [
@@ -84,3 +84,20 @@ def test_err_may_come_anywhere_and_cancel_anywhere_but_before_an_lp(begin):
 def test_a_line_that_does_not_fit_the_request_is_refused(begin, reply, complaint):
     with pytest.raises(ProtocolError, match=complaint):
         follow(decode_command(f"BGEN 1 {begin} 8,9"), map(decode_reply, reply.split("|")))
+
+
+@pytest.mark.parametrize(
+    "rest", ["3 experts=0 5,6,7", "0 experts=1 5,6,7", "3 experts=1 resume=1 logprobs=0 5,6,7"]
+)
+def test_routed_experts_that_are_lost_repeated_or_of_another_number_are_noticed(rest):
+    begin = decode_command(f"BGEN 1 {rest}")
+    lines = FakeModel(routed=4).lines(begin)
+    assert follow(begin, lines).ended
+    places = [at for at, line in enumerate(lines) if isinstance(line, Experts)]
+    assert lines[places[-1]].position == len(begin.ids) - begin.params.resume + begin.max_new - 2
+    for at in places:
+        for reply in [*lines[:at], *lines[at + 1 :]], [*lines[: at + 1], *lines[at:]]:
+            with pytest.raises(ProtocolError):
+                follow(begin, reply)
+    with pytest.raises(ProtocolError, match="routing"):
+        SlotState(begin, routed=6).accept(lines[places[0]])
