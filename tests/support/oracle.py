@@ -1,5 +1,6 @@
 """transformers in float64, which says what a checkpoint means, and the graph of that checkpoint."""
 
+import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
@@ -28,6 +29,17 @@ def load_oracle(model, auto_class=AutoModelForCausalLM):
 def oracle_logprobs(oracle, ids):
     with torch.no_grad():
         return oracle(input_ids=torch.tensor([ids]), use_cache=False).logits[0].double().log_softmax(-1)
+
+
+def assert_close_to(oracle, prompt, reply, tolerance):
+    """The reply has the top 5 at each position of its prompt and its output."""
+    ids = prompt + reply.tokens
+    found = reply.prompt_scores + reply.scores
+    assert len(found) == len(ids) - 1
+    for row, token, scores in zip(oracle_logprobs(oracle, ids), ids[1:], found, strict=False):
+        assert scores.logprob == pytest.approx(row[token].item(), abs=tolerance)
+        assert scores.top_logprobs == pytest.approx(row.topk(5).values.tolist(), abs=tolerance)
+        assert scores.top_logprobs == pytest.approx(row[scores.top_ids].tolist(), abs=tolerance)
 
 
 def graph_logprobs(model, ids, context=None):

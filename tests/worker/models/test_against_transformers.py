@@ -7,7 +7,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 from logitline_protocol.engine import LoadError
 from logitline_worker.models.registry import read_family
-from tests.support.oracle import graph_logprobs, load_oracle, oracle_logprobs
+from tests.support.oracle import assert_close_to, graph_logprobs, load_oracle, oracle_logprobs
 from tests.support.tiny_model import FAMILY_NAMES, VOCABULARY, tiny_config, write_tiny_model
 from tests.support.worker import ask, make_worker
 from tests.worker.models.variants import LONGROPE, VARIANTS
@@ -23,14 +23,7 @@ HYBRID_TOLERANCES = {"qwen3_5_text": 1e-4, "qwen3_5_moe_text": 2e-4}
 
 def assert_agrees(model, prompt, tolerance=TOLERANCE, **settings):
     reply = ask(make_worker(model, **settings), prompt, 12, seed=5, logprobs=5, prompt_logprobs=5)
-    ids = prompt + reply.tokens
-    expected = oracle_logprobs(load_oracle(model), ids)
-    found = reply.prompt_scores + reply.scores
-    assert len(found) == len(ids) - 1
-    for row, token, scores in zip(expected, ids[1:], found, strict=False):
-        assert scores.logprob == pytest.approx(row[token].item(), abs=tolerance)
-        assert scores.top_logprobs == pytest.approx(row.topk(5).values.tolist(), abs=tolerance)
-        assert scores.top_logprobs == pytest.approx(row[scores.top_ids].tolist(), abs=tolerance)
+    assert_close_to(load_oracle(model), prompt, reply, tolerance)
 
 
 def assert_means_the_same_saved_again(folder):

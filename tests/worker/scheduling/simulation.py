@@ -7,13 +7,14 @@ from logitline_worker.backends.interface import Capacity
 from logitline_worker.graph.state import PAGE_SIZE
 from logitline_worker.scheduling.drafts import Drafter
 from logitline_worker.scheduling.memory import Memory
+from logitline_worker.scheduling.pages import Root
 from logitline_worker.scheduling.plan import Budget
 from logitline_worker.scheduling.scheduler import Scheduler
 from logitline_worker.scheduling.sequence import Sequence
 
 
-def _prefixes(salt, ids):
-    return list(accumulate(ids, lambda before, token: hash((before, token)), initial=hash(salt)))[1:]
+def _prefixes(root, ids):
+    return list(accumulate(ids, lambda before, token: hash((before, token)), initial=hash(root)))[1:]
 
 
 def _next_token(ids):
@@ -33,7 +34,7 @@ class Simulation:
         self.computed = self.steps = self.state_copies = 0
 
     def add(self, ids, new=1, salt=""):
-        sequence = Sequence(0, list(ids), salt, continues=new > 0, grows=new > 1)
+        sequence = Sequence(0, list(ids), Root(salt), continues=new > 0, grows=new > 1)
         if new > 1:
             sequence.drafter = Drafter(len(sequence.ids) + new)
         self._left[sequence] = new
@@ -77,7 +78,7 @@ class Simulation:
 
     def _run(self, works):
         """All write before any reads, since a pass gives its spans no order."""
-        truths = [_prefixes(w.sequence.salt, w.sequence.ids[: w.end] + w.draft) for w in works]
+        truths = [_prefixes(w.sequence.root, w.sequence.ids[: w.end] + w.draft) for w in works]
         extended = [
             (w, truth) for w, truth in zip(works, truths, strict=True) if truth[w.sequence.computed :]
         ]

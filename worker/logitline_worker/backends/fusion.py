@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, replace
+from itertools import count
 from typing import NamedTuple, TypeVar
 
 from logitline_worker.graph import ops
@@ -21,6 +22,7 @@ class Matmul(ops.Linear):
     activation: ops.Activation | None = None
     gated: bool = False
     onto: Value | None = None  # is added last
+    site: int = -1  # its number among those that have layers
 
     @property
     def width(self) -> int:
@@ -56,13 +58,14 @@ class _Fusion:
     def __init__(self, graph: Graph) -> None:
         self.nodes: dict[int, Node] = {}
         self._readers = Counter(value.base for node in graph.nodes for value in node.op.inputs)
+        self._sites = count()
 
     def fused(self, op: Op) -> Op:
         match op:
             case ops.Embed():
                 return Lookup(**vars(op))
             case ops.Linear():
-                return Matmul(**vars(op))
+                return Matmul(**vars(op), site=next(self._sites) if op.layers else -1)
             case ops.Activate(x, activation, gated):
                 if (matmul := self._maker(x, Matmul)) and not (matmul.activation or matmul.onto):
                     del self.nodes[x.base]

@@ -11,9 +11,11 @@ from torch import Tensor
 
 from logitline_worker.backends.passes import Layout, Passes
 from logitline_worker.backends.picks import PickResults, PickTable
+from logitline_worker.graph.adapters import Delta, Site
 from logitline_worker.graph.values import Graph
 
 Selection = Any  # the results of one `select`, still on the device
+HeldAdapter = Any  # an adapter on the device
 FRESH = -1  # as a source: the zeros before a sequence's first position
 
 
@@ -33,6 +35,7 @@ class Span(NamedTuple):
     pages: Sequence[int]  # the sequence's page table, from position 0
     window_pages: Sequence[int] = ()  # likewise, with any number for those that the span cannot see
     carry: Carry = Carry()
+    adapter: HeldAdapter = None
 
 
 class PageCopy(NamedTuple):
@@ -95,6 +98,9 @@ class Backend(Protocol):
     def compiles_aside(self) -> bool:
         """Whether another thread may compile a graph like the one that is running."""
 
+    @property
+    def takes_adapters(self) -> bool: ...
+
     def prepare(self, graph: Graph) -> Passes:
         """Reads no weight. Raises LoadError, naming what this back end lacks."""
 
@@ -109,6 +115,9 @@ class Backend(Protocol):
         self, passes: Passes, cache: Any, rows: int, context: int, progress: Callable[[float], None]
     ) -> Model:
         """Read the weights, for this back end's `cache` and steps of up to `rows` rows."""
+
+    def hold_adapter(self, sites: Sequence[Site], deltas: Sequence[Sequence[Delta]]) -> HeldAdapter:
+        """A copy of each site's deltas, for any model with these sites. Steps may go on meanwhile."""
 
     def buffer(self, rows: int, width: int) -> Tensor:
         """Room for logits, as `select` takes them."""

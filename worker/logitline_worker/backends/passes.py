@@ -9,8 +9,9 @@ from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
 
 from logitline_protocol.engine import LoadError
-from logitline_worker.backends.fusion import fuse
+from logitline_worker.backends.fusion import Matmul, fuse
 from logitline_worker.graph import ops
+from logitline_worker.graph.adapters import Site
 from logitline_worker.graph.state import KeyValues, Recurrence
 from logitline_worker.graph.values import Add, Graph, Multiply, Node, Op, Scale, Value
 
@@ -32,6 +33,11 @@ class Passes:
     stashed: list[Value]
     read: list[Node]
     layout: Layout
+
+    @property
+    def sites(self) -> list[Site]:
+        found = {op.site: op for op, _ in (*self.extend, *self.read) if isinstance(op, Matmul) and op.layers}
+        return [Site(op.layers, op.x.width, op.weight.shape[0], op.gated) for _, op in sorted(found.items())]
 
 
 def split(graph: Graph, *, frees_windows: bool) -> Passes:

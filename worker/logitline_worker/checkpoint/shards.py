@@ -22,8 +22,13 @@ class _Index(msgspec.Struct):
 
 
 class Shards:
-    def __init__(self, files: Files, report: Callable[[str], None]) -> None:
-        paths, reader = _find(files, report)
+    def __init__(
+        self,
+        files: Files,
+        report: Callable[[str], None],
+        names: tuple[str, str] = ("model.safetensors", "pytorch_model.bin"),
+    ) -> None:
+        paths, reader = _find(files, report, names)
         self._stamps = {path: _stamp(path) for path in paths}
         self.tensors = {name: saved for path in paths for name, saved in reader(path).items()}
 
@@ -35,10 +40,10 @@ class Shards:
 
 
 def _find(
-    files: Files, report: Callable[[str], None]
+    files: Files, report: Callable[[str], None], names: tuple[str, str]
 ) -> tuple[list[Path], Callable[[Path], dict[str, Saved]]]:
     # As in transformers, safetensors win, and a single file wins over shards that an earlier save left.
-    for single, reader in ("model.safetensors", _safetensors), ("pytorch_model.bin", _pickled):
+    for single, reader in zip(names, (_safetensors, _pickled), strict=True):
         if path := files.find(single, report):
             return [path], reader
         if index := files.json(f"{single}.index.json", _Index):
@@ -48,7 +53,7 @@ def _find(
                     raise files.lacks(f"lacks a shard that {single}.index.json lists ({name[:200]!r})")
                 paths.append(path)
             return paths, reader
-    raise files.lacks("has no model.safetensors or pytorch_model.bin, whole or in shards")
+    raise files.lacks(f"has no {names[0]} or {names[1]}, whole or in shards")
 
 
 def _stamp(path: Path) -> tuple[int, int, int]:

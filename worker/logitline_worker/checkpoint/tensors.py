@@ -11,7 +11,7 @@ from torch import Tensor
 from logitline_protocol.engine import LoadError
 from logitline_worker.graph.weight import Weight
 
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
 class Saved(NamedTuple):
@@ -37,11 +37,14 @@ class Tensors:
     def __contains__(self, name: str) -> bool:
         return self._prefix + name in (self._saved or ())
 
+    def full_name(self, name: str) -> str:
+        return self._prefix + name
+
     @property
     def untaken(self) -> list[str]:
         return [name for name in self._saved or () if name not in self.taken]
 
-    def take(self, name: str, *shape: int, dtypes: tuple[torch.dtype, ...] = _FLOATS) -> Weight:
+    def take(self, name: str, *shape: int, dtypes: tuple[torch.dtype, ...] = FLOATS) -> Weight:
         name = self._prefix + name
         self.taken[name] = shape
         if self._saved is None:

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from itertools import islice
+from typing import NamedTuple
 
 from logitline_protocol.engine import LoadError
 from logitline_protocol.lines import Params
-from logitline_worker.backends.interface import FRESH, Backend, Carry, Model, Span
+from logitline_worker.backends.interface import FRESH, Backend, Carry, HeldAdapter, Model, Span
 from logitline_worker.backends.passes import Passes
+from logitline_worker.checkpoint.adapter import Base, digest_of, read_deltas
 from logitline_worker.checkpoint.checkpoint import Checkpoint
 from logitline_worker.checkpoint.tensors import Tensors
 from logitline_worker.engine.capacity import capacity_for_bytes, capacity_for_tokens, stretch
@@ -14,12 +16,17 @@ from logitline_worker.graph.state import PAGE_SIZE
 from logitline_worker.models.decoder import Decoder
 from logitline_worker.models.fingerprint import fingerprint
 from logitline_worker.models.registry import build, read_family
-from logitline_worker.progress import tracking
+from logitline_worker.progress import report, tracking
 from logitline_worker.sampling.pick import Draw, Outcome, Pick, Report
 from logitline_worker.sampling.selection import select, select_batches
 from logitline_worker.scheduling.plan import Budget, Plan, Work
 
 Loaded = tuple[Model, str]  # with its fingerprint
+
+
+class Adapter(NamedTuple):
+    digest: str
+    held: HeldAdapter
 
 
 class Runner:
@@ -32,6 +39,7 @@ class Runner:
         kv_tokens: int | None,
     ) -> None:
         self._backend, self._rows, self._asked_context = backend, budget.rows, context
+        self.adapters: dict[str, HeldAdapter] = {}  # by digest
         self.decoder = decoder = read_family(checkpoint.config, context)
         if context and context > decoder.context:
             raise LoadError(f"--context {context} is more than the model's {decoder.context}")
@@ -42,6 +50,7 @@ class Runner:
             graph = build(decoder, weights)
             passes = backend.prepare(graph)
             self.layout = layout = passes.layout
+            self._sites = passes.sites
             room, sizes, window = backend.cache_bytes(graph), backend.bytes_of(layout), layout.window
             if kv_tokens:
                 capacity = capacity_for_tokens(kv_tokens, sizes, window, budget)
@@ -70,6 +79,11 @@ class Runner:
         self._model, self.fingerprint = loaded
         self._warm_up()
 
+    def read_adapter(self, path: str, model: str) -> Adapter:
+        """Steps may go on meanwhile. `model` names the weights being served."""
+        deltas = read_deltas(path, Base(model, self._sites, self.decoder.tensor_name), report)
+        return Adapter(digest_of(deltas), self._backend.hold_adapter(self._sites, deltas))
+
     def run(self, plan: Plan, works: list[Work], picks: list[Pick]) -> list[Outcome]:
         """`works` are those of the plan that go ahead.
 
@@ -80,13 +94,14 @@ class Runner:
         for work in works:
             ids, start, scored = work.sequence.ids, work.sequence.computed, work.scored
             pages = [page.number for page in work.sequence.pages]
+            adapter = self.adapters[digest] if (digest := work.sequence.root.adapter) else None
             if tokens := ids[start : work.end] + work.draft:
-                span = Span(start, tokens, pages)
+                span = Span(start, tokens, pages, adapter=adapter)
                 extended.append(span if only_pages else _with_the_rest(span, work))
             if scored:
-                read.append(Span(scored.start, ids[scored.start : scored.stop], pages))
+                read.append(Span(scored.start, ids[scored.start : scored.stop], pages, adapter=adapter))
             if work.samples:
-                read.append(Span(len(ids) - 1, [ids[-1], *work.draft], pages))
+                read.append(Span(len(ids) - 1, [ids[-1], *work.draft], pages, adapter=adapter))
         if plan.copies:
             self._cache.copy(plan.copies, plan.window_copies)
         if extended:
@@ -130,10 +145,10 @@ def _in_batches(spans: list[Span], limit: int) -> Iterator[tuple[list[Span], int
     """Runs of spans with at most `limit` rows, and their number of rows. A span is cut where needed."""
     batch: list[Span] = []
     rows = 0
-    for start, tokens, pages, *_ in spans:
+    for start, tokens, pages, *_, adapter in spans:
         while tokens:
             taken = tokens[: limit - rows]
-            batch.append(Span(start, taken, pages))
+            batch.append(Span(start, taken, pages, adapter=adapter))
             rows, start, tokens = rows + len(taken), start + len(taken), tokens[len(taken) :]
             if rows == limit:
                 yield batch, rows

@@ -8,7 +8,7 @@ from logitline_protocol.lines import Begin, Done, Error, Feature, Params, Ready,
 from logitline_worker.backends.interface import Backend
 from logitline_worker.backends.picks import MAX_TOP
 from logitline_worker.checkpoint.checkpoint import Checkpoint
-from logitline_worker.engine.runner import Loaded, Runner
+from logitline_worker.engine.runner import Adapter, Loaded, Runner
 from logitline_worker.jobs.beam_search import BeamSearch
 from logitline_worker.jobs.beam_stops import BeamStops
 from logitline_worker.jobs.beams import Beams
@@ -152,6 +152,16 @@ class Worker:
         self.flush()
         self.ready = self._declare(after.name, weight_version)
 
+    def read_adapter(self, path: str) -> Adapter:
+        return self._runner.read_adapter(path, self._checkpoint.name)
+
+    def attach(self, adapter: Adapter) -> None:
+        self._runner.adapters[adapter.digest] = adapter.held
+
+    def detach(self, digest: str) -> None:
+        """What is cached under the digest stays true, should the same adapter come back."""
+        del self._runner.adapters[digest]
+
     def _read_weights(self, checkpoint: Checkpoint) -> tuple[Checkpoint, Loaded]:
         try:
             return checkpoint, self._runner.stage(checkpoint)
@@ -170,6 +180,8 @@ class Worker:
             features |= {"grammar", "lark"}
         if self._backend.compiles_aside:
             features.add("stage")
+        if self._backend.takes_adapters:
+            features.add("adapters")
         return Ready(
             slots=self._settings.slots,
             ctx=self._runner.context,

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from logitline_worker.graph.adapters import Layer
 from logitline_worker.graph.rotary import Rotary
 from logitline_worker.graph.state import KeyValues, Recurrence
 from logitline_worker.graph.values import Op, Value
@@ -30,6 +31,7 @@ class Linear(Op):
     x: Value
     weight: Weight
     bias: Weight | None = None
+    layers: tuple[Layer, ...] = ()  # those that an adapter may change
 
     @property
     def width(self) -> int:

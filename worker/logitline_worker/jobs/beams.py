@@ -47,7 +47,7 @@ class Beams(Job):
         self._forget(self._parents)
         self._parents, request = list(self._rows), self.request
         self._rows = {
-            Sequence(request.slot, [*request.ids, *beam.tokens], request.params.salt): None
+            Sequence(request.slot, [*request.ids, *beam.tokens], self._first.root): None
             for beam in self._search.live
         }
         self._scheduler.add_beams(list(self._rows))

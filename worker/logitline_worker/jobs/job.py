@@ -3,6 +3,7 @@
 from logitline_protocol.lines import Begin, Done, PromptLogprob, Reason, SlotLine
 from logitline_protocol.shared import derived
 from logitline_worker.sampling.pick import Outcome, Pick, Report, SlotError
+from logitline_worker.scheduling.pages import Root
 from logitline_worker.scheduling.plan import Work
 from logitline_worker.scheduling.scheduler import Scheduler
 from logitline_worker.scheduling.sequence import Sequence
@@ -20,9 +21,8 @@ class Job:
         self._prompt_length = len(request.ids) - params.resume
         # A resumed output that is complete needs no pages, and may be one id longer than the context.
         ids = list(request.ids if continues else request.ids[: self._prompt_length])
-        self._first = Sequence(
-            request.slot, ids, params.salt, continues, grows=request.max_new - params.resume > 1
-        )
+        root = Root(params.salt, params.adapter)
+        self._first = Sequence(request.slot, ids, root, continues, grows=request.max_new - params.resume > 1)
         self._generated = 0
         self.end: Reason | SlotError | None = None
         if params.prompt_logprobs is not None:

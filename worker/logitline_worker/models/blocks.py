@@ -3,10 +3,12 @@
 import math
 from dataclasses import replace
 from functools import cache, partial
+from itertools import accumulate
 
 from torch import Tensor
 
 from logitline_worker.checkpoint.tensors import Tensors
+from logitline_worker.graph.adapters import Arrangement, Layer
 from logitline_worker.graph.ops import Activate, Activation, Linear, Norm, Rotate, Store
 from logitline_worker.graph.rotary import Rotary
 from logitline_worker.graph.state import KeyValues
@@ -14,13 +16,21 @@ from logitline_worker.graph.values import Value, apply
 from logitline_worker.graph.weight import Weight, joined
 
 
-def linear(x: Value, weights: Tensors, **outputs: int) -> Value:
-    """The layers of these names as one, side by side. Biases are used where the checkpoint has them."""
-    weight = joined([weights.take(f"{name}.weight", count, x.width) for name, count in outputs.items()])
-    if not any(f"{name}.bias" in weights for name in outputs):
-        return apply(Linear(x, weight))
-    bias = joined([weights.take(f"{name}.bias", count) for name, count in outputs.items()])
-    return apply(Linear(x, weight, bias))
+def linear(x: Value, weights: Tensors, arranged: Arrangement | None = None, /, **outputs: int) -> Value:
+    """The layers of these names as one, side by side. Biases are used where the checkpoint has them.
+
+    `arranged` puts the outputs of the first in another order.
+    """
+
+    def stacked(part: str, *inputs: int) -> Weight:
+        first, *others = (weights.take(f"{name}.{part}", count, *inputs) for name, count in outputs.items())
+        return joined([first.changed(arranged) if arranged else first, *others])
+
+    starts = accumulate(outputs.values(), initial=0)
+    first, *others = map(Layer, map(weights.full_name, outputs), outputs.values(), starts)
+    layers = (first._replace(arranged=arranged) if arranged else first, *others)
+    has_bias = any(f"{name}.bias" in weights for name in outputs)
+    return apply(Linear(x, stacked("weight", x.width), stacked("bias") if has_bias else None, layers))
 
 
 def linears(x: Value, weights: Tensors, **outputs: int) -> list[Value]:

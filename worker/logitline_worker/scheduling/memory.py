@@ -33,10 +33,10 @@ class Memory:
             return False
         # A spare page for each running sequence, or the newcomer would soon be preempted.
         if self.windows:
-            shared = [] if self.states else self.pool.match(sequence.ids, sequence.salt)[0]
+            shared = [] if self.states else self.pool.match(sequence.ids, sequence.root)[0]
             if not self.windows.has_room(sequence, shared, spare=others):
                 return False
-        claim = self.pool.claim(sequence.ids, sequence.salt, spare=others)
+        claim = self.pool.claim(sequence.ids, sequence.root, spare=others)
         if claim is None:
             return False
         sequence.pages, sequence.stored, sequence.computed = claim.pages, claim.cached, claim.cached
@@ -107,6 +107,6 @@ class Memory:
         full = sequence.stored // PAGE_SIZE
         for index in range(sequence.published, pages_for(sequence.stored) if partial else full):
             tokens = tuple(sequence.ids[index * PAGE_SIZE : min((index + 1) * PAGE_SIZE, sequence.stored)])
-            parent = sequence.pages[index - 1] if index else sequence.salt
+            parent = sequence.pages[index - 1] if index else sequence.root
             sequence.pages[index] = self.pool.publish(sequence.pages[index], parent, tokens)
         sequence.published = full

@@ -1,6 +1,6 @@
 """The pool of KV pages, which is also the prefix cache.
 
-Pages form a tree under each salt: a page's parent is the page before it, and siblings are sorted by
+Pages form a tree under each root: a page's parent is the page before it, and siblings are sorted by
 their tokens. A lookup compares tokens, so there are no hashes to collide.
 """
 
@@ -17,6 +17,13 @@ from logitline_worker.graph.state import PAGE_SIZE, pages_for
 _tokens_of = attrgetter("tokens")
 
 
+class Root(NamedTuple):
+    """Sequences share what they computed only if they have the same."""
+
+    salt: str = ""
+    adapter: str = ""  # its digest
+
+
 class KeptScores(NamedTuple):
     """A position's prompt logprobs, which hold only for the same question and next token."""
 
@@ -29,7 +36,7 @@ class KeptScores(NamedTuple):
 class Page:
     number: int
     users: int = 1
-    parent: "Page | str | None" = None  # the salt for a first page; None while outside the tree
+    parent: "Page | Root | None" = None  # the root for a first page; None while outside the tree
     tokens: tuple[int, ...] = ()
     kept: dict[int, KeptScores] = field(default_factory=dict)  # by offset
 
@@ -53,7 +60,7 @@ class PagePool:
         self.free = list(reversed(range(total)))
         # Oldest first. A page comes before its parent, so eviction takes only leaves.
         self._idle: OrderedDict[Page, None] = OrderedDict()
-        self._children: dict[Page | str, list[Page]] = {}
+        self._children: dict[Page | Root, list[Page]] = {}
 
     @property
     def available(self) -> int:
@@ -64,9 +71,9 @@ class PagePool:
             self._evict()
         return Page(self.free.pop())
 
-    def claim(self, ids: list[int], salt: str, spare: int) -> Claim | None:
+    def claim(self, ids: list[int], root: Root, spare: int) -> Claim | None:
         """Pages for all of `ids`, cached where possible; None unless `spare` pages would be left."""
-        pages, partial, shared = self.match(ids, salt)
+        pages, partial, shared = self.match(ids, root)
         needed = pages_for(len(ids)) - sum(page.users > 0 for page in pages)
         if needed + spare > self.available:
             return None
@@ -87,7 +94,7 @@ class PagePool:
         pages += [self.allocate() for _ in range(pages_for(len(ids)) - len(pages))]
         return Claim(pages, cached, copy, matched)
 
-    def publish(self, page: Page, parent: Page | str, tokens: tuple[int, ...]) -> Page:
+    def publish(self, page: Page, parent: Page | Root, tokens: tuple[int, ...]) -> Page:
         """Offer a page's computed positions to others. Returns the page to use in its place."""
         if page.tokens == tokens:
             return page
@@ -120,17 +127,17 @@ class PagePool:
             self._evict()
         self.free.sort(reverse=True)
 
-    def match(self, ids: list[int], salt: str) -> tuple[list[Page], Page | None, int]:
+    def match(self, ids: list[int], root: Root) -> tuple[list[Page], Page | None, int]:
         """The full pages that start `ids`, then the page that shares most of the next and how much."""
         pages: list[Page] = []
         for start in range(0, len(ids), PAGE_SIZE):
-            page, shared = self._closest(pages[-1] if pages else salt, tuple(ids[start : start + PAGE_SIZE]))
+            page, shared = self._closest(pages[-1] if pages else root, tuple(ids[start : start + PAGE_SIZE]))
             if page is None or shared < PAGE_SIZE:
                 return pages, page, shared
             pages.append(page)
         return pages, None, 0
 
-    def _closest(self, parent: Page | str, tokens: tuple[int, ...]) -> tuple[Page | None, int]:
+    def _closest(self, parent: Page | Root, tokens: tuple[int, ...]) -> tuple[Page | None, int]:
         siblings = self._children.get(parent, [])
         index = bisect_left(siblings, tokens, key=_tokens_of)
         if index < len(siblings) and siblings[index].tokens == tokens:

@@ -129,7 +129,7 @@ class Scheduler:
             end, last = max(start + 1, leader.saved + WORTH_A_FORK), leader.prompt_end
         return (
             end <= last
-            and sequence.salt == leader.salt
+            and sequence.root == leader.root
             and sequence.ids[start:end] == leader.ids[start:end]
             and sequence.ids[:start] == leader.ids[:start]
         )

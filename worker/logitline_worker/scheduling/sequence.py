@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from logitline_protocol.lines import Scores
 from logitline_worker.graph.state import PAGE_SIZE
 from logitline_worker.scheduling.drafts import Drafter
-from logitline_worker.scheduling.pages import KeptScores, Page
+from logitline_worker.scheduling.pages import KeptScores, Page, Root
 from logitline_worker.scheduling.shelf import Unit
 
 
@@ -13,7 +13,7 @@ from logitline_worker.scheduling.shelf import Unit
 class Sequence:
     slot: int
     ids: list[int]
-    salt: str = ""
+    root: Root = Root()  # noqa: RUF009 (it is immutable)
     continues: bool = True  # whether the logits after the last id are wanted
     grows: bool = True  # whether the model will then go on from there
     unscored: range = range(0)  # positions whose logits are still wanted for prompt logprobs

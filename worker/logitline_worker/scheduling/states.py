@@ -45,7 +45,7 @@ class States:
         ids = sequence.ids
         forks, common = [sequence.stored] if sequence.stored >= first else [], ids[:first]
         for other in waiting:
-            if other.salt == sequence.salt and other.ids[:first] == common:
+            if other.root == sequence.root and other.ids[:first] == common:
                 pairs = enumerate(zip(ids[first : end + 1], other.ids[first : end + 1], strict=False), first)
                 forks.append(next((place for place, (a, b) in pairs if a != b), len(other.ids)))
         sequence.fork = min(forks, default=0)
@@ -91,5 +91,5 @@ class States:
 def _key(sequence: Sequence, position: int) -> Hashable:
     """By the full page before it, since a page that is not full may be copied or give way to its twin."""
     index = (position - 1) // PAGE_SIZE
-    parent = sequence.pages[index - 1] if index else sequence.salt
+    parent = sequence.pages[index - 1] if index else sequence.root
     return parent, *sequence.ids[index * PAGE_SIZE : position]

@@ -8,6 +8,7 @@ from torch import Tensor
 from logitline_protocol.engine import LoadError
 from logitline_protocol.machine import mappable_memory, resident_memory, usable_memory
 from logitline_worker.backends.cpu import select
+from logitline_worker.backends.cpu.adapters import CpuAdapter
 from logitline_worker.backends.cpu.build import Kernels
 from logitline_worker.backends.cpu.cache import CpuCache, unit_bytes
 from logitline_worker.backends.cpu.kernel import pack
@@ -20,6 +21,7 @@ from logitline_worker.backends.cpu.weights import stored_bytes
 from logitline_worker.backends.interface import Capacity
 from logitline_worker.backends.passes import Layout, Passes, refuse_missing, refuse_ragged, split
 from logitline_worker.backends.picks import RESULT, TOP, PickResults, PickTable
+from logitline_worker.graph.adapters import Delta, Site
 from logitline_worker.graph.values import Graph
 
 _MOST_CACHE_BYTES = 4 << 30
@@ -33,6 +35,7 @@ class CpuBackend:
     cheap_rows = 8
     attended = 2**16
     compiles_aside = True
+    takes_adapters = True
 
     def __init__(self, threads: int, report: Callable[[str], None]) -> None:
         self.kernels = Kernels(report, [select.KERNEL])
@@ -79,6 +82,9 @@ class CpuBackend:
     ) -> CpuModel:
         self.kernels.load(kernels_for(passes))
         return CpuModel(passes, Holdings(self.kernels, self.team, cache, context), rows, progress)
+
+    def hold_adapter(self, sites: Sequence[Site], deltas: Sequence[Sequence[Delta]]) -> CpuAdapter:
+        return CpuAdapter(sites, deltas)
 
     def buffer(self, rows: int, width: int) -> Tensor:
         return buffer(rows, width)

@@ -47,6 +47,7 @@ def _cache_folder() -> Path:
     package = Path(__file__).parents[2]
     sources = [
         *sorted(Path(__file__).parent.rglob("*.py")),
+        package / "backends/interface.py",
         package / "backends/picks.py",
         package / "graph/state.py",
     ]

@@ -56,7 +56,8 @@ class CpuModel:
         holdings.seal()
 
     def extend(self, spans: Sequence[Span]) -> None:
-        self._extend.run(spans)
+        # Rows that are neighbours read their adapter once.
+        self._extend.run(sorted(spans, key=lambda span: id(span.adapter)))
 
     def read(self, spans: Sequence[Span]) -> Tensor:
         self._read.run(spans)

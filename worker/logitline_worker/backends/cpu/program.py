@@ -75,7 +75,7 @@ class Program:
         """`capacity` is the most rows of a run, and `homes` says which values have the same buffer."""
         self.holdings, self.capacity = holdings, capacity
         self.rows = Rows(tile_rows)
-        self.tasks = np.empty((0, TASK_FIELDS), np.int64)
+        self.tasks = self._plain_tasks = np.empty((0, TASK_FIELDS), np.int64)
         self._homes = homes
         self._referenced: list[object] = []  # tasks hold bare addresses
 
@@ -104,7 +104,11 @@ class Program:
             factor,
         ]
         self.tasks = np.vstack([self.tasks, task])
+        if counter != address(
+            self.rows.record["latent_items"]
+        ):  # even an empty task costs the threads a little
+            self._plain_tasks = np.vstack([self._plain_tasks, task])
 
     def run(self, spans: Sequence[Span]) -> None:
         self.rows.fill(spans)
-        self.holdings.team.run(self.tasks)
+        self.holdings.team.run(self.tasks if self.rows.is_adapted else self._plain_tasks)

@@ -1,13 +1,13 @@
 """The rows of one run, as the kernels read them."""
 
 from collections.abc import Sequence
-from itertools import accumulate, chain, islice
+from itertools import accumulate, chain, groupby, islice
 
 import numpy as np
 
 from logitline_worker.backends.cpu.kernel import job_type
-from logitline_worker.backends.cpu.memory import address
-from logitline_worker.backends.cpu.simd import Record, inline, int32s
+from logitline_worker.backends.cpu.memory import address, allocate
+from logitline_worker.backends.cpu.simd import LANES, Record, inline, int32s
 from logitline_worker.backends.interface import Span
 from logitline_worker.graph.state import PAGE_SIZE, pages_for
 
@@ -21,9 +21,12 @@ ROWS = job_type(
     # For each row. Its page table starts at that place of `tables`, and of `window_tables`.
     "tokens positions table_starts tables window_tables "
     # The first row of each tile and of each span, and then `count`. And each span's Carry.
-    "tile_starts span_starts carries"
+    "tile_starts span_starts carries "
+    # The rows that have adapters, in pieces. Each row has room for so many vectors of latents.
+    "piece_count pieces latent_vectors latent_items latents"
 )
-_ARRAYS = (ROWS.names or ())[5:]
+_ARRAYS = (ROWS.names or ())[5:-5]
+PIECE = job_type("first count table")  # a group of rows, or fewer, and the table of their adapter
 
 
 class Rows:
@@ -33,13 +36,15 @@ class Rows:
         self.record = np.zeros(1, ROWS)
         self._tile_rows = tile_rows
         self._numbers = np.empty(0, np.int32)
+        self._pieces, self._latents = np.empty(0, PIECE), np.empty(0, np.float32)
+        self.is_adapted = False
 
     def fill(self, spans: Sequence[Span]) -> None:
         lists: dict[str, list[int]] = {name: [] for name in _ARRAYS}
         tokens, positions, table_starts, tables, window_tables, tile_starts, span_starts, carries = (
             lists.values()
         )
-        for start, ids, pages, window_pages, carry in spans:
+        for start, ids, pages, window_pages, carry, _ in spans:
             span_starts.append(len(tokens))
             tile_starts += range(len(tokens), len(tokens) + len(ids), self._tile_rows)
             tokens += ids
@@ -54,7 +59,23 @@ class Rows:
         span_starts.append(count)
         self._numbers = np.array([*chain.from_iterable(lists.values())], np.int32)
         places = accumulate((4 * len(each) for each in lists.values()), initial=address(self._numbers))
-        self.record[0] = (*sizes, *islice(places, len(lists)))
+        self.record[0] = (*sizes, *islice(places, len(lists)), *self._cut_into_pieces(spans))
+
+    def _cut_into_pieces(self, spans: Sequence[Span]) -> tuple[int, ...]:
+        self.is_adapted = any(span.adapter for span in spans)
+        if not self.is_adapted:
+            return 0, 0, 0, 0, 0
+        pieces, end, vectors = [], 0, 0
+        for adapter, run in groupby(spans, lambda span: span.adapter):
+            start, end = end, end + sum(len(span.tokens) for span in run)
+            if adapter:
+                firsts = range(start, end, ROW_GROUP)
+                pieces += [(first, min(ROW_GROUP, end - first), adapter.table) for first in firsts]
+                vectors = max(vectors, adapter.vectors)
+        self._pieces = np.array(pieces, PIECE)
+        if end * vectors * LANES > len(self._latents):
+            self._latents = allocate((end * vectors * LANES,), np.float32)
+        return len(pieces), address(self._pieces), vectors, len(pieces) * vectors, address(self._latents)
 
 
 @inline

@@ -17,6 +17,7 @@ from logitline_worker.backends.cuda.select import Selected, collect, select
 from logitline_worker.backends.interface import Capacity
 from logitline_worker.backends.passes import Layout, Passes
 from logitline_worker.backends.picks import PickResults, PickTable
+from logitline_worker.graph.adapters import Delta, Site
 from logitline_worker.graph.state import PAGE_SIZE
 from logitline_worker.graph.values import Graph
 
@@ -33,6 +34,7 @@ class CudaBackend:
     cheap_rows = 32
     attended = 2**31
     compiles_aside = False  # another thread would disturb the capture of a graph
+    takes_adapters = False
 
     def __init__(self, device: str, dtype: str | None, report: Callable[[str], None]) -> None:
         self.device = open_device(device)
@@ -74,6 +76,9 @@ class CudaBackend:
     ) -> CudaModel:
         with room_for("a step's activations: lower --step-tokens or --kv-tokens"):
             return CudaModel(passes, Holdings(self.device, self.tiles, cache, context), rows, progress)
+
+    def hold_adapter(self, sites: Sequence[Site], deltas: Sequence[Sequence[Delta]]) -> None:
+        raise LoadError("the CUDA back end does not take adapters")
 
     def buffer(self, rows: int, width: int) -> Tensor:
         return buffer(rows, width, torch.float32, self.device.place)

@@ -6,6 +6,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 
 from logitline_protocol.engine import LoadError
 from logitline_worker.checkpoint.tensors import Tensors
+from logitline_worker.graph.adapters import Layer
 from logitline_worker.graph.ops import Activate, Attend, Linear, Norm
 from logitline_worker.graph.state import KeyValues
 from logitline_worker.graph.values import Graph, Value, apply
@@ -115,7 +116,7 @@ class Gemma4(Gemma2, kw_only=True):
             own = weights / f"model.layers.{number}"
             x = self.layer(x, own, number)
             if inputs:
-                x = x + self._with_input(x, self._input(graph, table, *inputs[number]), own)
+                x = x + self._with_input(x, self._input(graph, table, number, *inputs[number]), own)
             x = x * own.take("layer_scalar", 1).read().item()
         return self.logits(apply(Linear(self.norm(x, weights / "model.norm"), head, head_bias)))
 
@@ -174,11 +175,16 @@ class Gemma4(Gemma2, kw_only=True):
             zip(blocks.parts(tables, count, 1), blocks.parts(projections, count, 0), norms, strict=True)
         )
 
-    def _input(self, graph: Graph, table: Weight, own: Weight, projection: Weight, norm: Weight) -> Value:
+    def _input(
+        self, graph: Graph, table: Weight, number: int, own: Weight, projection: Weight, norm: Weight
+    ) -> Value:
         """It starts from the token again, so that no embedding has to be stashed with each position."""
-        projected = apply(Linear(self.embed(graph, table), projection)) * blocks.inverse_root(
-            self.hidden_size
+        count, width = self.num_hidden_layers, projection.shape[0]
+        layer = Layer(
+            "model.per_layer_model_projection", count * width, 0, lambda rows: rows.chunk(count)[number]
         )
+        projected = apply(Linear(self.embed(graph, table), projection, layers=(layer,)))
+        projected *= blocks.inverse_root(self.hidden_size)
         normed = apply(Norm(projected, projected.width, self.rms_norm_eps, norm))
         return (normed + self.embed(graph, own)) * blocks.inverse_root(2)
 

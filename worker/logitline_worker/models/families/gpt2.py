@@ -5,6 +5,7 @@ import re
 from msgspec import field
 
 from logitline_worker.checkpoint.tensors import Tensors
+from logitline_worker.graph.adapters import Layer
 from logitline_worker.graph.ops import Activate, Activation, Embed, Linear
 from logitline_worker.graph.values import Graph, Value, apply
 from logitline_worker.models import blocks
@@ -64,7 +65,8 @@ class Gpt2(Decoder, kw_only=True):
 
 def _linear(x: Value, weights: Tensors, outputs: int) -> Value:
     weight = weights.take("weight", x.width, outputs).changed(lambda saved: saved.T)
-    return apply(Linear(x, weight, weights.optional("bias", outputs)))
+    layer = Layer(weights.full_name("").removesuffix("."), outputs)
+    return apply(Linear(x, weight, weights.optional("bias", outputs), (layer,)))
 
 
 FAMILY = Gpt2

@@ -49,9 +49,7 @@ class GptNeox(Decoder, kw_only=True):
 
     def attention(self, x: Value, weights: Tensors, number: int) -> Value:
         width = self.num_attention_heads * self.head_size
-        weight = weights.take("query_key_value.weight", 3 * width, x.width).changed(self._by_kind)
-        bias = weights.optional("query_key_value.bias", 3 * width)
-        projected = apply(Linear(x, weight, bias.changed(self._by_kind) if bias else None))
+        projected = blocks.linear(x, weights, self._by_kind, query_key_value=3 * width)
         queries, keys, values = projected.split(width, width, width)
         return blocks.linear(self.attend(queries, keys, values, weights, number), weights, dense=x.width)
 

@@ -6,10 +6,9 @@ import torch
 
 from logitline_protocol.engine import LoadError
 from logitline_worker.checkpoint.tensors import Tensors
-from logitline_worker.graph.ops import Activate, Activation, Convolve, DeltaRule, Linear, Norm
+from logitline_worker.graph.ops import Activate, Activation, Convolve, DeltaRule, Norm
 from logitline_worker.graph.state import Recurrence
 from logitline_worker.graph.values import Value, apply
-from logitline_worker.graph.weight import Weight, joined
 from logitline_worker.models import blocks
 from logitline_worker.models.decoder import Decoder
 from logitline_worker.models.options import Count, Positive
@@ -67,18 +66,12 @@ class Qwen35(Decoder, kw_only=True):
         size = self.head_size
         wide, narrow = self.num_attention_heads * size, self.kv_heads * size
 
-        def stacked(part: str, *inputs: int) -> Weight:
-            """q_proj has each head's query and then its gate. Here all the queries come first."""
-            both = weights.take(f"q_proj.{part}", 2 * wide, *inputs)
-            apart = both.changed(
-                lambda rows: torch.unflatten(rows, 0, (-1, 2, size)).transpose(0, 1).flatten(0, 2)
-            )
-            return joined([apart, *(weights.take(f"{name}_proj.{part}", narrow, *inputs) for name in "kv")])
+        def queries_first(rows: torch.Tensor) -> torch.Tensor:
+            """q_proj has each head's query and then its gate."""
+            return torch.unflatten(rows, 0, (-1, 2, size)).transpose(0, 1).flatten(0, 2)
 
-        projected = Linear(
-            x, stacked("weight", x.width), stacked("bias") if "q_proj.bias" in weights else None
-        )
-        queries, gates, keys, values = apply(projected).split(wide, wide, narrow, narrow)
+        projected = blocks.linear(x, weights, queries_first, q_proj=2 * wide, k_proj=narrow, v_proj=narrow)
+        queries, gates, keys, values = projected.split(wide, wide, narrow, narrow)
         queries, keys = (
             self.norm(queries, weights / "q_norm", size),
             self.norm(keys, weights / "k_norm", size),

@@ -171,7 +171,7 @@ def _matmuls(
     gated = gate is not None
     matrices = holdings.once((weight, gated), partial(store_experts, holdings, weight, gated=gated))
     biases = holdings.once((weight, bias, gated), partial(_biases, weight, bias, gated=gated))
-    buffers = {"x": x, "onto": None, "out": out}
+    buffers = {"site": -1, "x": x, "onto": None, "out": out}
     pairs = zip(matrices, biases, strict=True)
     return np.concatenate([pack(MATMUL, **matmul_fields(*pair, gate, gated), **buffers) for pair in pairs])
 

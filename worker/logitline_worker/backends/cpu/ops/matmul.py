@@ -1,7 +1,7 @@
 """out[rows, outputs] = finish(x[rows, inputs] @ weights + bias).
 
-Each output is one chain of FMAs over the inputs in order, from 0; then the bias is added. An item
-is one block of rows by one panel.
+Each output is one chain of FMAs over the inputs in order, from 0; then come the delta of the row's adapter,
+and the bias. An item is one block of rows by one panel.
 """
 
 from typing import Any
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from logitline_worker.backends.cpu.activations import ACTIVATION, IDENTITY, activate, activation_fields, gate
+from logitline_worker.backends.cpu.adapters import FIND_LATENTS, add_deltas
 from logitline_worker.backends.cpu.held import (
     HELD_ROWS,
     STREAM_AHEAD,
@@ -149,11 +150,15 @@ def matmul(job: Record, rows: Record, item: int, scratch: Pointer) -> None:
     count = rows.count * (block + 1) // rows.blocks - first
     prefetch_outputs(job, panel, first, count)
     sum_panel(job, panel, first, count, scratch + SUMS, scratch)
+    if rows.piece_count and job.site >= 0:
+        add_deltas(rows, job.site, panel, first, count, scratch + SUMS)
     finish_panel(job, panel, first, count, scratch + SUMS)
 
 
 MATMUL = job_type(
-    "panels bias gated x x_stride onto onto_stride out out_stride", weights=WEIGHTS, activation=ACTIVATION
+    "site panels bias gated x x_stride onto onto_stride out out_stride",
+    weights=WEIGHTS,
+    activation=ACTIVATION,
 )
 _MATMUL = Kernel(matmul, MATMUL)
 
@@ -163,7 +168,7 @@ def padded_bias(bias: Tensor, *, gated: bool) -> Tensor:
 
 
 def matmul_fields(panels: Panels, bias: Tensor, activation: Activation | None, gated: bool) -> dict[str, Any]:
-    """Of a MATMUL record, but for its buffers. The bias is a padded one."""
+    """Of a MATMUL record, but for its site and buffers. The bias is a padded one."""
     finish = {"bias": bias, "activation": activation_fields(activation), "gated": gated}
     return {"weights": panels.fields, "panels": panels.count, **finish}
 
@@ -174,10 +179,11 @@ def _record(program: Program, op: Matmul, out: Value) -> None:
     bias = program.holdings.constant(op.bias)
     bias = padded_bias(torch.zeros(op.weight.shape[0]) if bias is None else bias, gated=op.gated)
     fields = matmul_fields(panels, bias, op.activation, op.gated)
-    program.add(
-        _MATMUL, "blocks", panels.count, **fields, x=program[op.x], onto=program[op.onto], out=program[out]
-    )
+    buffers = {"x": program[op.x], "onto": program[op.onto], "out": program[out]}
+    if op.layers:
+        program.add(FIND_LATENTS, "latent_items", 1, site=op.site, inputs=op.x.width, x=program[op.x])
+    program.add(_MATMUL, "blocks", panels.count, site=op.site, **fields, **buffers)
 
 
-KERNELS = [_MATMUL]
+KERNELS = [_MATMUL, FIND_LATENTS]
 RECORDERS = {Matmul: _record}
