@@ -1,8 +1,9 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
+CLIENTS := .venv-clients
 
-.PHONY: install serve test test-models test-gpu lint
+.PHONY: install serve test test-models test-clients test-gpu lint
 
 install: .venv/installed
 
@@ -15,6 +16,12 @@ install: .venv/installed
 	$(BIN)/pip install -c constraints.txt -e '.[dev]'
 	touch $@
 
+$(CLIENTS)/installed: tests/clients/requirements.txt constraints.txt
+	$(PYTHON) -m venv --clear $(CLIENTS)
+	$(CLIENTS)/bin/pip install -c constraints.txt -r tests/clients/requirements.txt
+	$(CLIENTS)/bin/pip install --no-deps sglang==1.0.1
+	touch $@
+
 serve: .venv/installed
 	$(BIN)/logitline serve $(MODEL) $(ARGS)
 
@@ -23,6 +30,9 @@ test: .venv/installed-dev
 
 test-models: .venv/installed-dev
 	$(BIN)/pytest tests/e2e/real_weights.py --capture no $(ARGS)
+
+test-clients: .venv/installed $(CLIENTS)/installed
+	$(CLIENTS)/bin/pytest tests/clients --logitline $(abspath $(BIN))/logitline $(ARGS)
 
 test-gpu: export TRITON_INTERPRET = 0
 test-gpu: .venv/installed-dev

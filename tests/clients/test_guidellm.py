@@ -1,0 +1,22 @@
+import json
+from pathlib import Path
+
+from tests.clients.common import KEY, run_module
+
+
+def test_a_short_benchmark(url):
+    run_module(
+        "guidellm",
+        "run",
+        f"--backend=kind=openai_http,target={url},api_key={KEY}",
+        "--profile=kind=concurrent,streams=2",
+        "--constraint=kind=max_requests,count=4",
+        "--data=kind=synthetic_text,prompt_tokens=16,output_tokens=8",
+    )
+    (benchmark,) = json.loads(Path("benchmarks.json").read_text())["benchmarks"]
+    assert benchmark["requests"]["errored"] == []
+    requests = benchmark["requests"]["successful"]
+    assert [request["output_tokens"] for request in requests] == [8] * 4
+    for request in requests:
+        assert request["prompt_tokens"] > 16  # the server's count, which includes the chat template
+        assert request["time_to_first_token_ms"] > 0
