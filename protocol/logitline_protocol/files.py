@@ -13,11 +13,18 @@ import msgspec
 from logitline_protocol.engine import LoadError
 
 CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 # A repository that holds only a tokenizer, or only an adapter, has no config.json.
-_LANDMARKS = (CONFIG, "tokenizer_config.json", "tokenizer.json", "adapter_config.json")
+_LANDMARKS = (CONFIG, "tokenizer_config.json", "tokenizer.json", ADAPTER_CONFIG)
+_OWN_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
 _GATED = "is gated: accept its licence on its hub page, and set HF_TOKEN or run `hf auth login`"
 
 Shape = TypeVar("Shape")
+
+
+class _AdapterOrigin(msgspec.Struct):
+    base_model_name_or_path: str | None = None
+    revision: str | None = None
 
 
 class Files:
@@ -90,17 +97,36 @@ class Files:
 
     def config(self) -> dict[str, Any]:
         config = self.json(CONFIG, dict[str, Any])
-        # A merged model may have been saved beside its adapter's config, which alone changes nothing.
-        if self.find("adapter_config.json") and (
-            config is None or self.find("adapter_model.safetensors") or self.find("adapter_model.bin")
-        ):
+        if self._holds_adapter():
             raise LoadError(
-                f"{self.name} holds a PEFT adapter (adapter_config.json), and adapters are not supported: "
-                "merge it with merge_and_unload(), and save the result in a folder of its own"
+                f"{self.name} holds a PEFT adapter ({ADAPTER_CONFIG}), where a whole model is needed: "
+                "give its base, and load the adapter with --lora or /v1/load_lora_adapter"
             )
         if config is None:
             raise self.lacks(f"has no {CONFIG}")
         return config
+
+    def base(self) -> "Files | None":
+        """The model that this adapter was trained on. None if these files are no adapter."""
+        if not self._holds_adapter():
+            return None
+        if any(map(self.find, _OWN_WEIGHTS)):
+            raise LoadError(f"{self.name} holds both a model and a PEFT adapter: save each in its own folder")
+        origin = self.json(ADAPTER_CONFIG, _AdapterOrigin)
+        way_on = "serve the base, and give the adapter with --lora"
+        if not (origin and (name := origin.base_model_name_or_path)):
+            raise LoadError(f"{self.name} holds a PEFT adapter that does not name its base: {way_on}")
+        try:
+            return Files(name, None if os.path.isdir(name) else origin.revision)
+        except LoadError as error:
+            raise LoadError(
+                f"{self.name} holds a PEFT adapter, whose base {one_line(error)}; {way_on}"
+            ) from None
+
+    def _holds_adapter(self) -> bool:
+        # A merged model may have been saved beside its adapter's config, which alone changes nothing.
+        has_weights = map(self.find, ("adapter_model.safetensors", "adapter_model.bin"))
+        return bool(self.find(ADAPTER_CONFIG)) and (any(has_weights) or not self.find(CONFIG))
 
     def lacks(self, what: str) -> LoadError:
         return LoadError(f"{self.name} {what}{self._obstacle}")

@@ -21,4 +21,5 @@ class Limits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     max_bad_words_length: Positive = 16_384  # characters of all of them
     max_named_ids: Positive = 1024
     max_logprob_values: Positive = 10_000_000  # chosen, top and named values at all positions of a reply
+    max_expert_ids: Positive = 2**27  # routed experts at all positions and layers of a reply
     client_timeout: Annotated[float, Meta(gt=0)] = 60.0  # seconds that a client may stop sending or reading

@@ -100,7 +100,7 @@ class _Server:
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         _log.info("Starting %s on %s", config.model, url)
         pins = await _on_a_thread(lambda: Pins(config))
-        self._fleet.config = pins.applied_to(config)
+        self._fleet = Fleet(pins.applied_to(config))  # the first has started nothing
         await self._fleet.start()
         try:
             async with asyncio.TaskGroup() as tasks:

@@ -36,6 +36,12 @@ class ReplicaStatus(Struct, kw_only=True):
     preemptions: int = 0
 
 
+class AdapterStatus(Struct):
+    name: str
+    path: str
+    digest: str
+
+
 class FleetStatus(Struct, kw_only=True):
     model: str
     weight_version: str
@@ -46,3 +52,4 @@ class FleetStatus(Struct, kw_only=True):
     queued_tokens: int
     replicas: list[ReplicaStatus]
     config_problem: str | None = None  # why the last edit of the config file was not taken
+    adapters: list[AdapterStatus] = []

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from logitline_protocol.engine import LoadError
@@ -69,7 +71,7 @@ def test_a_refusal_says_what_to_do(hub, tmp_path, name, revision, words):
         Files(name, revision).config()
 
 
-def test_an_adapter_is_refused_with_or_without_its_base(tmp_path):
+def test_an_adapter_is_no_whole_model(tmp_path):
     adapter = ["adapter_config.json", "adapter_model.safetensors"]
     for folder in (
         saved(tmp_path / "1", "{}", adapter),
@@ -78,3 +80,30 @@ def test_an_adapter_is_refused_with_or_without_its_base(tmp_path):
         with pytest.raises(LoadError, match="PEFT adapter"):
             Files(str(folder)).config()
     assert Files(str(saved(tmp_path / "merged", "{}", ["adapter_config.json", "config.json"]))).config() == {}
+
+
+def adapter_on(folder, *others, **origin):
+    return str(
+        saved(folder, json.dumps(origin), ["adapter_config.json", "adapter_model.safetensors", *others])
+    )
+
+
+def test_an_adapters_base_is_the_revision_that_it_names(hub, tmp_path):
+    hub.push("team/model", saved(tmp_path / "1", "1"))
+    commit = hub.push("team/model", saved(tmp_path / "2", "2"), branch="next")
+    adapter = adapter_on(tmp_path / "a", "config.json", base_model_name_or_path="team/model", revision="next")
+    assert Files(adapter).base().pinned_name == f"team/model@{commit}"
+    assert Files("team/model").base() is None
+
+
+@pytest.mark.parametrize(
+    ("others", "base", "words"),
+    [
+        ((), None, "does not name its base: .* --lora"),
+        ((), "/absent", "whose base /absent is neither .* --lora"),
+        (("config.json", "model.safetensors"), ".", "both a model and a PEFT adapter"),
+    ],
+)
+def test_an_adapter_without_a_clear_base_is_refused(tmp_path, others, base, words):
+    with pytest.raises(LoadError, match=words):
+        Files(adapter_on(tmp_path / "a", *others, base_model_name_or_path=base)).base()

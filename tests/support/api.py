@@ -24,11 +24,11 @@ class Client:
         self.url = url
         self.address = (urlsplit(url).hostname, urlsplit(url).port)
 
-    def send(self, path, body=None, *, key=None, method=None):
+    def send(self, path, body=None, *, key=None, method=None, headers=None):
         """Gives the response, with the body read into `.text`. `body` is bytes or a JSON value."""
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         with contextlib.closing(http.client.HTTPConnection(*self.address, timeout=120)) as connection:
-            headers = {"Authorization": f"Bearer {key}"} if key else {}
+            headers = (headers or {}) | ({"Authorization": f"Bearer {key}"} if key else {})
             connection.request(method or ("GET" if data is None else "POST"), path, data, headers)
             response = connection.getresponse()
             response.text = response.read().decode()

@@ -1,5 +1,6 @@
 """Serve a call of any dialect, as one reply or as a stream of server-sent events."""
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import chain
@@ -16,6 +17,7 @@ from logitline.dialects.body import decode
 from logitline.dialects.call import SMALL_BODY, Call, perform
 from logitline.dialects.parts import json_parts
 
+_HEADER_NAME = re.compile("[ -~]{1,512}")
 _STREAM_HEADERS = {
     "Content-Type": "text/event-stream",
     "Cache-Control": "no-cache",
@@ -62,7 +64,18 @@ async def _read_call(dialect: type[Call], service: Service, request: web.Request
     limits = service.config.limits
     body = await wire.read_body(request, limits)
     large = dialect.multiplies_body or len(body) > SMALL_BODY
-    return await perform(large, lambda: dialect.read(service, decode(body, dialect.schema, limits)))
+    name = request.headers.get("X-Request-Id")
+    return await perform(
+        large, lambda: dialect.read(service, _named(decode(body, dialect.schema, limits), name))
+    )
+
+
+def _named(body: Any, name: str | None) -> Any:
+    """Proxies add this header unasked, so one that cannot serve as a name is no fault."""
+    is_unnamed = name and getattr(body, "request_id", None) == "" and not getattr(body, "rid", "")
+    if is_unnamed and _HEADER_NAME.fullmatch(name or ""):
+        body.request_id = name
+    return body
 
 
 async def _stream(call: Call, serving: Serving, request: web.Request, timeout: float) -> web.StreamResponse:

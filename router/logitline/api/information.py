@@ -25,6 +25,7 @@ class ModelCard(Struct):
     object: str = "model"
     owned_by: str = "logitline"
     created: int = 0
+    parent: str | None = None  # an adapter's base
 
 
 class ModelList(Struct):
@@ -73,6 +74,8 @@ class ServerInfo(Struct):
     sampling_defaults: str
     default_sampling_params: SamplingDefaults
     limits: Limits
+    enable_return_routed_experts: bool
+    enable_memory_saver: bool = False
     tp_size: int = 1
 
 
@@ -81,17 +84,21 @@ class Health(Struct):
 
 
 async def models(service: Service, _: web.Request) -> web.Response:
-    return json_response(
-        ModelList([_card(service, name) for name in dict.fromkeys(service.config.model_names)])
-    )
+    return json_response(ModelList([_card(service, name) for name in service.models.listed()]))
 
 
 async def model(service: Service, request: web.Request) -> web.Response:
-    return json_response(_card(service, service.check_model(request.match_info["id"])))
+    return json_response(_card(service, request.match_info["id"]))
 
 
-def _card(service: Service, name: str) -> ModelCard:
-    return ModelCard(name, service.config.model, service.declared.ctx)
+def _card(service: Service, asked: str) -> ModelCard:
+    models, base = service.models, service.config.model
+    name, adapter = models.choose(asked)
+    if not adapter:
+        return ModelCard(name, base, service.declared.ctx)
+    loaded = service.fleet.adapters.get(adapter)
+    path = loaded.path if loaded else service.config.lora[adapter]
+    return ModelCard(name, path, service.declared.ctx, parent=models.choose(base)[0])
 
 
 async def model_info(service: Service, _: web.Request) -> web.Response:
@@ -129,6 +136,7 @@ async def server_info(service: Service, _: web.Request) -> web.Response:
         sampling_defaults=config.sampling_defaults,
         default_sampling_params=service.sampling_defaults,
         limits=config.limits,
+        enable_return_routed_experts=bool(declared.routing),
     )
     return json_response(info)
 
@@ -160,12 +168,3 @@ def _check_healthy(service: Service) -> None:
 
 def _unavailable(message: str) -> RequestError:
     return RequestError(message, status=503, code="unavailable", retry_after=1)
-
-
-async def status(service: Service, _: web.Request) -> web.Response:
-    return json_response(service.fleet.status())
-
-
-async def metrics(service: Service, _: web.Request) -> web.Response:
-    source = service.fleet.metrics
-    return web.Response(body=source.render(), headers={"Content-Type": source.content_type})

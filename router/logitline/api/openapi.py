@@ -10,6 +10,7 @@ from aiohttp import web
 from logitline.api.failures import ErrorReply
 from logitline.api.routes import ROUTES, Route
 from logitline.api.wire import json_response
+from logitline.dialects.administration import PauseBody
 
 _VARIABLE = re.compile(r"\{(\w+)[^}]*\}")  # in a path, with aiohttp's pattern after its name
 
@@ -63,8 +64,13 @@ def _operation(route: Route, contents: dict[Any, dict[str, Any]]) -> dict[str, A
         operation["parameters"] = [
             {"name": name, "in": "path", "required": True, "schema": {"type": "string"}} for name in names
         ]
+    if route.query is not None:
+        [schema] = msgspec.json.schema_components([route.query])[1].values()
+        operation["parameters"] = [
+            {"name": name, "in": "query", "schema": field} for name, field in schema["properties"].items()
+        ]
     if route.body is not None:
-        operation["requestBody"] = {"required": True, "content": contents[route.body]}
+        operation["requestBody"] = {"required": route.body is not PauseBody, "content": contents[route.body]}
     if route.access != "open":
         operation["security"] = [{}, {"key": []}]  # a server without keys needs none
     return operation

@@ -6,10 +6,13 @@ from typing import Any, Literal
 
 from aiohttp import web
 from msgspec import Struct
+from msgspec.structs import replace
 
-from logitline.api import admin, information
+from logitline.api import admin, fleet_state, information, weights
 from logitline.api.generation import serve_call, serve_function
+from logitline.api.outcome import Action, Outcome, report
 from logitline.core import Service
+from logitline.dialects.administration import LoadBody, PauseBody, UnloadBody, UpdateBody
 from logitline.dialects.anthropic import MessagesCall, TokenCount, count_tokens
 from logitline.dialects.anthropic_body import MessagesBody
 from logitline.dialects.call import Call
@@ -27,6 +30,7 @@ from logitline.dialects.tokenize import (
     detokenize,
     tokenize,
 )
+from logitline.dialects.tokens import TokensCall
 from logitline.status import FleetStatus
 
 Access = Literal["open", "api", "admin"]
@@ -40,6 +44,7 @@ class Route(Struct, frozen=True):
     reply: Any  # None is plain text
     body: Any = None
     access: Access = "api"
+    query: Any = None
 
 
 def _get(path: str, summary: str, handler: Any, reply: Any, access: Access = "api") -> Route:
@@ -54,8 +59,12 @@ def _function(path: str, summary: str, function: Any, body: type, reply: type) -
     return Route(("POST",), path, summary, partial(serve_function, function, body), reply, body)
 
 
-def _admin(path: str, summary: str, handler: Any, body: Any = None) -> Route:
-    return Route(("POST",), path, summary, handler, admin.Outcome, body, "admin")
+def _admin(path: str, summary: str, action: Action, body: Any = None, query: Any = None) -> Route:
+    return Route(("POST",), path, summary, partial(report, action), Outcome, body, "admin", query)
+
+
+def _load_adapter(replaces: bool) -> Action:
+    return partial(weights.load_adapter, replaces=replaces)
 
 
 ROUTES = (
@@ -65,6 +74,7 @@ ROUTES = (
     _call("/v1/messages", "Answer a chat, in Anthropic's dialect", MessagesCall),
     _function("/v1/messages/count_tokens", "A chat's length", count_tokens, MessagesBody, TokenCount),
     _call("/generate", "Continue or score prompts, in SGLang's dialect", GenerateCall),
+    _call("/inference/v1/generate", "Continue or score token ids, in vLLM's dialect", TokensCall),
     _call("/v1/score", "The probabilities of labels after each item", ScoreCall),
     _call("/v1/decisions", "Answer predicates, choices and scores about one input", DecisionCall),
     _function("/tokenize", "Text or a chat to ids", tokenize, TokenizeBody, Tokenized),
@@ -79,13 +89,38 @@ ROUTES = (
     _get("/get_server_info", "The same as /server_info", information.server_info, information.ServerInfo),
     _get("/health_generate", "Whether a token comes", information.health_generate, information.Health),
     _get("/health", "Whether a request can be served", information.health, information.Health, "open"),
-    _get("/status", "The replicas and their load", information.status, FleetStatus),
-    _get("/metrics", "Metrics for Prometheus", information.metrics, None),
+    _get("/status", "The replicas and their load", fleet_state.status, FleetStatus),
+    _get("/metrics", "Metrics for Prometheus", fleet_state.metrics, None),
+    _get("/v1/loads", "The open requests", fleet_state.loads, fleet_state.Loads),
+    _get("/is_paused", "Whether new requests are held", fleet_state.is_paused, fleet_state.Paused),
+    _get(
+        "/get_weight_version", "The current version", fleet_state.weight_version, fleet_state.CurrentVersion
+    ),
+    _get("/weight_info", "The same", fleet_state.weight_version, fleet_state.CurrentVersion),
+    replace(
+        _get("/get_world_size", "The number of replicas", fleet_state.world_size, fleet_state.World),
+        query=fleet_state.WorldQuery,
+    ),
+    # SGLang's
     _admin("/abort_request", "End requests with their partial output", admin.abort, admin.AbortBody),
-    _admin("/pause_generation", "Hold new requests", admin.pause),
+    _admin("/pause_generation", "Hold requests", admin.pause_generation, PauseBody),
     _admin("/continue_generation", "Let held requests go", admin.resume),
-    _admin("/update_weights_from_disk", "Serve another checkpoint", admin.update_weights, admin.UpdateBody),
-    Route(
-        ("GET", "POST"), "/flush_cache", "Empty the prefix caches", admin.flush, admin.Outcome, None, "admin"
+    replace(_admin("/flush_cache", "Empty the prefix caches", admin.flush), methods=("GET", "POST")),
+    _admin("/update_weights_from_disk", "Serve another checkpoint", weights.update_from_disk, UpdateBody),
+    _admin("/load_lora_adapter", "Load or replace an adapter", _load_adapter(replaces=True), LoadBody),
+    _admin("/unload_lora_adapter", "Unload an adapter", weights.unload_adapter, UnloadBody),
+    # vLLM's and prime-rl's
+    _admin("/abort_requests", "End these requests, or all", admin.abort_list, admin.AbortListBody),
+    _admin("/pause", "Hold requests", admin.pause, query=admin.PauseQuery),
+    _admin("/resume", "Let held requests go", admin.resume),
+    _admin(
+        "/reset_prefix_cache", "Empty the prefix caches", admin.reset_prefix_cache, query=admin.ResetQuery
+    ),
+    _admin("/update_weights", "Serve another checkpoint", weights.update_from_folder, weights.FolderBody),
+    _admin("/v1/load_lora_adapter", "Load an adapter", _load_adapter(replaces=False), LoadBody),
+    _admin("/v1/unload_lora_adapter", "Unload an adapter", weights.unload_adapter, UnloadBody),
+    *(
+        _admin(path, "Refused: weights come by disk", weights.refuse_transfer)
+        for path in weights.TRANSFER_PATHS
     ),
 )

@@ -41,6 +41,11 @@ async def read_json(request: web.Request, schema: type[Schema], limits: Limits) 
     return await perform(len(body) > SMALL_BODY, decode, body, schema, limits)
 
 
+async def read_optional(request: web.Request, schema: type[Schema], limits: Limits) -> Schema:
+    """For a route whose fields all have defaults."""
+    return await read_json(request, schema, limits) if request.body_exists else schema()
+
+
 def json_response(reply: object, status: int = 200) -> web.Response:
     return web.Response(body=msgspec.json.encode(reply), status=status, content_type="application/json")
 

@@ -25,6 +25,12 @@ def score(
         Path | None,
         Option(metavar="FILE", help="Run the replicas of this TOML file instead of using a server."),
     ] = None,
+    lora: Annotated[
+        str | None,
+        Option(
+            metavar="NAME|PATH", help="Score under an adapter of the server or config, or in this folder."
+        ),
+    ] = None,
     top_k: Annotated[int, Option(min=0, help="Also write so many alternatives for each token.")] = 0,
     temperature: Annotated[float, Option(min=1e-3, max=1e3, help="Divide the logits by this.")] = 1.0,
     field: Annotated[str, Option(help="The name of the field that is added to each row.")] = "logprobs",
@@ -44,7 +50,9 @@ def score(
         from logitline.tools.score.output import Options
         from logitline.tools.score.run import score_file
 
-        backend = embedded(model, config) if model or config else remote(url or DEFAULT_URL, api_key)
+        backend = (
+            embedded(model, config, lora) if model or config else remote(url or DEFAULT_URL, api_key, lora)
+        )
         options = Options(field=field, top_k=top_k, temperature=temperature)
         bad = asyncio.run(
             score_file(source, target, backend, options, concurrency=concurrency, patience=retry_seconds)

@@ -8,6 +8,7 @@ import typer
 
 from logitline.config import DEFAULT_MODEL, Config, load_config, with_environment
 from logitline.config.loading import parse_config
+from logitline.config.schema import ExpertsForm, PauseName
 from logitline.errors import StartupError
 
 
@@ -19,9 +20,16 @@ def _chat(text: str, **options: Any) -> Any:
     return typer.Option(help=text, rich_help_panel="Chat", **options)
 
 
+def _training(text: str, **options: Any) -> Any:
+    return typer.Option(help=text, rich_help_panel="Adapters and training", **options)
+
+
 def serve(
     model: Annotated[
-        str | None, typer.Argument(help="A Hugging Face name or a folder.", show_default=DEFAULT_MODEL)
+        str | None,
+        typer.Argument(
+            help="A Hugging Face name or a folder, of a model or an adapter.", show_default=DEFAULT_MODEL
+        ),
     ] = None,
     config: Annotated[
         Path | None,
@@ -70,19 +78,30 @@ def serve(
         bool | None, _chat("Whether reasoning gets its own field by default.")
     ] = None,
     template_date: Annotated[str | None, _chat("The chat template's today.", metavar="YYYY-MM-DD")] = None,
+    lora: Annotated[
+        list[str] | None, _training("Serve a PEFT adapter. Repeatable.", metavar="NAME=PATH")
+    ] = None,
+    pause_mode: Annotated[
+        PauseName | None, _training("What a pause without a mode does to running requests.")
+    ] = None,
+    routed_experts: Annotated[
+        ExpertsForm | None, _training("Give every reply its experts, in the form of this server.")
+    ] = None,
 ) -> None:
     """Serve a model over HTTP, on workers that this command starts or that a config file names."""
     top = _given(model=model, host=host, port=port, served_model_name=served_model_name)
     top |= _given(api_key=api_key, admin_key=admin_key, revision=revision, tokenizer=tokenizer)
     top |= _given(sampling_defaults=sampling_defaults, response_template=response_template)
     top |= _given(separate_reasoning=separate_reasoning, template_date=template_date)
+    top |= _given(pause_mode=pause_mode, routed_experts=routed_experts)
+    adapters = _adapters(lora or [])
     local = _given(count=replicas, threads=threads, slots=slots, context=context, kv_tokens=kv_tokens)
     local |= _given(device=device, gpus=gpus and _gpu_list(gpus), dtype=dtype)
     processors = dict(map(_processor, processor or ()))
 
     def read() -> Config:
         base = Config() if config is None else load_config(config)
-        merged = overridden(base, top, local, processors)
+        merged = overridden(base, top | {"lora": base.lora | adapters}, local, processors)
         if model_alias:
             merged = overridden(merged, {"served_model_name": [*merged.model_names, *model_alias]}, {}, {})
         return with_environment(merged)
@@ -118,6 +137,18 @@ def _gpu_list(text: str) -> list[int]:
         return [int(number) for number in text.split(",")]
     except ValueError:
         raise StartupError(f"--gpus takes numbers such as 0,1, not {text!r}") from None
+
+
+def _adapters(flags: list[str]) -> dict[str, str]:
+    adapters = {}
+    for text in flags:
+        name, _, path = text.partition("=")
+        if not (name and path):
+            raise StartupError(f"--lora takes NAME=PATH, not {text!r}")
+        if name in adapters:
+            raise StartupError(f"--lora names {name!r} twice")
+        adapters[name] = path
+    return adapters
 
 
 def _processor(text: str) -> tuple[str, str]:

@@ -80,6 +80,8 @@ def _show(fleet: FleetStatus) -> None:
     state = "not serving" if not fleet.healthy else "paused" if fleet.paused else "serving"
     console.print(f"{fleet.model}, weight version {fleet.weight_version}: {state}")
     console.print(f"{fleet.open_requests} requests open, {fleet.queued_requests} of them queued")
+    for adapter in fleet.adapters:
+        console.print(f"Adapter {adapter.name}: {adapter.path}")
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for heading in "replica", "state", "running", "waiting", "KV", "served", "restarts", "fingerprint":
         table.add_column(heading, overflow="fold")

@@ -15,6 +15,10 @@ Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(ge=1)]
 Seconds = Annotated[float, Meta(gt=0, le=86_400)]
 Text = Annotated[str, Meta(min_length=1)]
+# A name or a path that goes to workers and into logs.
+OneLine = Annotated[str, Meta(min_length=1, max_length=4096, pattern=r"^[^\x00-\x1f]*$(?!\n)")]
+PauseName = Literal["hold", "wait", "abort", "keep"]
+ExpertsForm = Literal["vllm", "prime-rl"]
 
 _HOST_AND_PORT = r"(\[[0-9a-fA-F:.]+\]|[\w.-]+):(?P<port>\d{1,5})"
 _WORKER_KEYS = ("threads", "kv_tokens", "step_tokens", "speculation", "device", "gpus", "dtype")
@@ -110,9 +114,11 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     response_template: Text | None = None
     separate_reasoning: bool | None = None
     template_date: date | None = None
+    pause_mode: PauseName | None = None  # None leaves each route its own default
+    routed_experts: ExpertsForm | None = None
     limits: Limits = field(default_factory=Limits)
     processors: dict[str, Text] = {}
-    lora: dict[Text, Text] = {}
+    lora: dict[OneLine, OneLine] = {}
     fleet: FleetSettings = FleetSettings()
     replicas: tuple[ReplicaGroup, ...] = (ReplicaGroup(),)
 
@@ -122,6 +128,9 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         for name in self.processors:
             if not re.fullmatch(r"[\w.-]+", name, re.ASCII):
                 raise ValueError(f"the processor name {name!r} may have only letters, digits, _, . and -")
+        # Under the first served name, an adapter is the default of requests.
+        if taken := self.lora.keys() & {self.model, *self.model_names[1:]}:
+            raise ValueError(f"the adapter {min(taken)!r} has a name of the model: give it another")
 
     @property
     def model_names(self) -> tuple[str, ...]:

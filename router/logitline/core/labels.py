@@ -14,16 +14,16 @@ Label = tuple[int, ...]
 class LabelSet:
     """One step answers all labels of one token. Each longer label is scored as the end of the prompt."""
 
-    def __init__(self, labels: Sequence[Label], salt: str = "") -> None:
-        self.labels, self._salt = labels, shared(salt)
+    def __init__(self, labels: Sequence[Label], salt: str = "", adapter: str = "") -> None:
+        self.labels, self._salt, self._adapter = labels, shared(salt), adapter
         self._single = shared(tuple(label[0] for label in labels if len(label) == 1))
         self._longer = [shared_ids(list(label)) for label in labels if len(label) > 1]
         self.sequences = len(self._longer) + bool(self._single)  # for each prompt
 
     def items(self, prompt: Sequence[int]) -> list[Item]:
         prompt = shared_ids(prompt) if self.sequences > 1 else prompt
-        choosing = Params(temperature=0, logprobs=0, ids=self._single, salt=self._salt)
-        scoring = Params(prompt_logprobs=0, prompt_start=len(prompt), salt=self._salt)
+        choosing = Params(temperature=0, logprobs=0, ids=self._single, salt=self._salt, adapter=self._adapter)
+        scoring = Params(prompt_logprobs=0, prompt_start=len(prompt), salt=self._salt, adapter=self._adapter)
         first = [Item(prompt, 1, choosing)] if self._single else []
         return first + [Item(Ids(prompt, label), 0, scoring) for label in self._longer]
 

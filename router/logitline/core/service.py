@@ -2,12 +2,13 @@
 
 import random
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from logitline.config import Config
 from logitline.core import validate
 from logitline.core.control import MARK, MarkedEncoder
+from logitline.core.models import Models
 from logitline.core.request import Fields, Item, Request, in_dialect
 from logitline.core.sampling_defaults import NEUTRAL, SamplingDefaults, read_sampling_defaults
 from logitline.core.serving import Serving
@@ -27,6 +28,7 @@ class Service:
 
     def __init__(self, fleet: Fleet) -> None:
         self.fleet = fleet
+        self.models = Models(fleet)
         config = fleet.config
         self.tokenizer = load_tokenizer(
             config.model, config.revision, config.tokenizer, config.response_template, config.template_date
@@ -75,23 +77,7 @@ class Service:
 
     def end_ids(self) -> tuple[int, ...]:
         """A config may keep a default end-of-sequence id that its own vocabulary does not reach."""
-        vocab = self.declared.vocab
-        return tuple(token for token in self.tokenizer.end_ids if 0 <= token < vocab)
-
-    def check_model(self, name: str | None) -> str:
-        """Gives the name for the reply."""
-        config = self.config
-        names = config.model_names
-        if name in names:
-            return name
-        if name is None or name == config.model:
-            return names[0]
-        raise RequestError(
-            f"`model`: this server has `{'`, `'.join(names)}`, not `{name[:200]}`.",
-            param="model",
-            status=404,
-            code="model_not_found",
-        )
+        return _within(self.tokenizer.end_ids, self.declared.vocab)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return self._bounded(len(text), partial(self.tokenizer.encode, text, add_special_tokens))
@@ -175,3 +161,8 @@ class Service:
     def abort(self, name: str) -> bool:
         """Returns whether a running request had that name."""
         return sum(serving.abort(name) for serving in tuple(self._running)) > 0
+
+
+@cache
+def _within(ids: tuple[int, ...], vocab: int) -> tuple[int, ...]:
+    return tuple(token for token in ids if 0 <= token < vocab)

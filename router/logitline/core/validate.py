@@ -1,5 +1,6 @@
 """Check items against the limits and the model, and turn them into sequences."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
@@ -16,7 +17,7 @@ def make_request(items: list[Item], fields: Fields, limits: Limits, model: Ready
     """Raises a RequestError whose `param` is a key of Fields."""
     check_limit(sum(item.n for item in items), limits, "max_sequences", "n")
     begins: list[Begin] = []
-    values = width = 0
+    values = width = experts = 0
     checked: Params | None = None
     for item in items:
         params = item.params
@@ -32,6 +33,9 @@ def make_request(items: list[Item], fields: Fields, limits: Limits, model: Ready
             # Nobody asked for a reply that fills the context, so the limit ends it instead of refusing it.
             max_new = min(max_new, max((limits.max_logprob_values - values) // (item.n * output_width), 1))
         values += item.n * max_new * output_width
+        if params.experts is not None:
+            experts += item.n * _expert_ids(item, params.experts, max_new, model)
+            check_limit(experts, limits, "max_expert_ids", "experts")
         if params is not checked:
             _check_options(item, max_new, limits, model.vocab)
             checked = params
@@ -97,6 +101,16 @@ def _values_per_position(top: int | None, params: Params) -> int:
     return 0 if top is None else 1 + top + len(params.ids)
 
 
+def _expert_ids(item: Item, start: int, max_new: int, model: Ready) -> int:
+    if not model.routing:
+        raise RequestError(
+            "This needs a mixture of experts, on replicas that declare `experts`.", param="experts"
+        )
+    if start > len(item.ids):
+        raise RequestError(f"{start} is past the prompt's {len(item.ids)} tokens.", param="experts_start")
+    return (len(item.ids) + max_new - start) * math.prod(model.routing)
+
+
 def _check_options(item: Item, max_new: int, limits: Limits, vocab: int) -> None:
     params = item.params
     check_limit(item.n, limits, "max_n", "n")
@@ -133,6 +147,7 @@ def _check_beams(params: Params, max_new: int) -> None:
         "processor": params.processor,
         "grammar": params.grammar_kind,
         "mode": params.mode != "raw",
+        "experts": params.experts is not None,
     }
     for key, conflict in conflicts.items():
         if conflict:

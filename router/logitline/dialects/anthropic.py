@@ -19,6 +19,7 @@ from logitline.errors import RequestError
 StopReason = Literal["end_turn", "stop_sequence", "tool_use", "max_tokens", "abort"]
 
 _SIGNATURE = "unsigned"  # clients drop a block of reasoning that has none
+_AT_THE_END = ("logprobs", "prompt_token_ids", "token_ids", "weight_versions")
 _DELTAS = {
     Text: ("text_delta", "text"),
     Reasoning: ("thinking_delta", "thinking"),
@@ -63,7 +64,7 @@ class TokenCount(Struct):
 
 def count_tokens(service: Service, body: MessagesBody) -> TokenCount:
     try:
-        service.check_model(body.model)
+        service.models.choose(body.model, body.lora_path)
         chat = _chat(service, body)
         return TokenCount(len(chat_prompt(service, chat.messages, chat).ids))
     except RequestError as error:
@@ -137,7 +138,7 @@ class MessagesCall(BlockCall):
 
     def _last_events(self, serving: Serving) -> Iterator[Event]:
         whole = self._whole(serving)
-        numbers = {name: getattr(whole, name) for name in ("logprobs", "prompt_token_ids", "token_ids")}
+        numbers = {name: getattr(whole, name) for name in _AT_THE_END}
         delta = {"stop_reason": whole.stop_reason, "stop_sequence": whole.stop_sequence}
         delta |= {name: value for name, value in numbers.items() if value is not None}
         yield {"type": "message_delta", "delta": delta, "usage": whole.usage}

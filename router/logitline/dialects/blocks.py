@@ -17,6 +17,7 @@ from logitline.dialects.messages import CalledFunction, EarlierCall, Message, te
 from logitline.dialects.parts import json_parts
 from logitline.dialects.sampling import Count, ModeName, Name, Sampling, Seed
 from logitline.errors import RequestError
+from logitline.fleet import Segment
 from logitline_protocol.lines import Mode
 
 Event = dict[str, Any]
@@ -26,12 +27,14 @@ class ChatFields(Sampling, kw_only=True):
     """These mean what they do in a chat."""
 
     model: str | None = None
+    lora_path: str | None = None
     stream: bool = False
     seed: Seed | None = None
     min_tokens: Count = 0
     top_logprobs: Count = 0
     logprobs_mode: ModeName | None = None
     return_token_ids: bool = False
+    return_weight_versions: bool = False
     bad_words: list[str] | None = None
     request_id: Name = ""
     cache_salt: Name = ""
@@ -43,7 +46,7 @@ class ChatFields(Sampling, kw_only=True):
         if self.n != 1:
             raise RequestError("This route gives one reply.", param="n")
         same = {name: getattr(self, name) for name in ChatFields.__struct_fields__}
-        return ChatBody(**same | own, separate_reasoning=True)
+        return ChatBody(**same | own, separate_reasoning=True, return_routed_experts=False)
 
 
 class Turn:
@@ -90,6 +93,7 @@ class Provenance(Struct, kw_only=True, omit_defaults=True):
     logprobs_mode: Mode
     prompt_token_ids: list[int] | None = None
     token_ids: list[int] | None = None
+    weight_versions: list[Segment] | None = None
 
 
 class BlockCall(ChatCall):
@@ -196,4 +200,5 @@ class BlockCall(ChatCall):
             "logprobs_mode": self._mode,
             "prompt_token_ids": list(self.request.items[0].ids) if with_ids else None,
             "token_ids": list(self._ids) if with_ids else None,
+            "weight_versions": self._versions(0, serving) if self._finish else None,
         }

@@ -4,6 +4,7 @@ import codecs
 import json
 import math
 import re
+from collections.abc import Mapping
 from functools import cache
 from typing import Any, TypeVar, cast
 
@@ -22,7 +23,7 @@ _OPAQUE = frozenset(
     {"arguments", "chat_template_kwargs", "custom_params", "data", "guided_json"}
     | {"input_schema", "json", "parameters", "schema"}
 )
-_PROMPT_FIELDS = frozenset({"prompt", "input_ids", "query", "items"})
+_PROMPT_FIELDS = frozenset({"prompt", "input_ids", "token_ids", "query", "items"})
 _FEW_NUMBERS = 16_384  # with more, prompts are read into arrays
 _SEARCHED_BYTES = 2**21  # a larger body is refused quickly instead, with the offset of the fault
 _PLACE = re.compile(r" - at (?:`key` in )?`\$\.?([^`]*)`$")
@@ -48,6 +49,13 @@ def decode(body: bytes, schema: type[Schema], limits: Limits) -> Schema:
     for name, ids in prompts.items():
         setattr(decoded, name, ids)
     return decoded
+
+
+def decode_query(query: Mapping[str, str], schema: type[Schema]) -> Schema:
+    try:
+        return msgspec.convert(dict(query), schema, strict=False)
+    except msgspec.ValidationError as error:
+        raise _invalid(str(error)) from None
 
 
 def _apart_from_prompts(body: bytes, numbers: int, limits: Limits) -> tuple[Any, dict[str, Any]]:

@@ -84,8 +84,3 @@ async def perform(large: bool, work: Callable[..., Result], *arguments: object) 
 
 def new_id(prefix: str = "") -> str:
     return prefix + secrets.token_hex(16)
-
-
-def new_weight_version(given: str | int | None) -> str:
-    """Weights without a name get one, since replies from different weights must not share a version."""
-    return new_id()[:12] if given is None else str(given)

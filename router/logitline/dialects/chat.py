@@ -15,12 +15,11 @@ from logitline.dialects.idle import Idle
 from logitline.dialects.messages import Effort, Messages, chat_prompt, text_of
 from logitline.dialects.openai import (
     Choice,
-    OpenAIBody,
     OpenAICall,
     Reply,
     alternatives,
-    token_usage,
 )
+from logitline.dialects.openai_body import OpenAIBody
 from logitline.dialects.parts import listed
 from logitline.dialects.sampling import Count, Grammar
 from logitline.dialects.tools import FunctionTool, ToolChoice, enforced_calls
@@ -163,7 +162,7 @@ class ChatCall(OpenAICall):
         return kind, shared(source)
 
     def reply(self, deltas: list[Delta], serving: Serving) -> Any:
-        reply = self._envelope(self._each(deltas, self._render), serving, token_usage(serving))
+        reply = self._whole_reply(deltas, serving, self._render)
         reply.prompt_token_ids, reply.prompt_logprobs = self._prompt_extensions(deltas[0])
         return reply
 
@@ -173,19 +172,19 @@ class ChatCall(OpenAICall):
             yield from self._role_chunks(deltas[0], serving)
         for delta in deltas:
             choice = self._chat_choice(
-                ChatChunkChoice, delta, delta=self._answer(delta), logprobs=self._logprobs(delta)
+                ChatChunkChoice, delta, serving, delta=self._answer(delta), logprobs=self._logprobs(delta)
             )
             yield self._envelope([choice], serving)
 
-    def _render(self, delta: Delta) -> ChatChoice:
+    def _render(self, delta: Delta, serving: Serving) -> ChatChoice:
         answer = self._answer(delta)
         answer.role = "assistant"
         if self._echo:
             answer.content = self._echo + (answer.content or "")
-        return self._chat_choice(ChatChoice, delta, message=answer, logprobs=self._logprobs(delta))
+        return self._chat_choice(ChatChoice, delta, serving, message=answer, logprobs=self._logprobs(delta))
 
-    def _chat_choice(self, shape: type[Shape], delta: Delta, /, **content: Any) -> Shape:
-        choice = self._choice(shape, delta, **content)
+    def _chat_choice(self, shape: type[Shape], delta: Delta, serving: Serving, /, **content: Any) -> Shape:
+        choice = self._choice(shape, delta, serving, **content)
         if delta.finish and delta.finish.calls and choice.finish_reason == "stop":
             choice.finish_reason = "tool_calls"
         return choice

@@ -14,12 +14,11 @@ from logitline.core.validate import check_limit
 from logitline.dialects.openai import (
     Choice,
     Key,
-    OpenAIBody,
     OpenAICall,
     Reply,
     alternatives,
-    token_usage,
 )
+from logitline.dialects.openai_body import OpenAIBody
 from logitline.dialects.parts import listed
 from logitline.dialects.prompt_logprobs import PackedLogprobs, PromptEntries
 from logitline.dialects.prompts import Prompts, as_batch, ids_of
@@ -94,10 +93,10 @@ class CompletionCall(OpenAICall):
         return {**fields, "prompt_logprobs": "echo"} if body.echo and body.prompt_logprobs is None else fields
 
     def reply(self, deltas: list[Delta], serving: Serving) -> Reply[CompletionChoice]:
-        return self._envelope(self._each(deltas, self._render), serving, token_usage(serving))
+        return self._whole_reply(deltas, serving, self._render)
 
     def chunks(self, deltas: list[Delta], serving: Serving) -> Iterator[object]:
-        return (self._envelope([self._render(delta)], serving) for delta in deltas)
+        return (self._envelope([self._render(delta, serving)], serving) for delta in deltas)
 
     def _echo(self, item: int) -> tuple[str, list[int]]:
         """A prompt's text, and where its tokens start."""
@@ -112,7 +111,7 @@ class CompletionCall(OpenAICall):
             self._echo_lengths[item] = len(self._latest_echo[1])
         return self._latest_echo[1:]
 
-    def _render(self, delta: Delta) -> CompletionChoice:
+    def _render(self, delta: Delta, serving: Serving) -> CompletionChoice:
         item, is_first = self.request.items[delta.item], delta.prompt_scores is not None
         text, ids, offsets = delta.text, list(delta.ids), list(delta.offsets)
         if self._echoed:
@@ -120,7 +119,7 @@ class CompletionCall(OpenAICall):
             text, ids = prompt_text + text, [*item.ids, *ids] if is_first else ids
             offsets = prompt_offsets + [self._echo_lengths[delta.item] + offset for offset in offsets]
         logprobs = None if self._top is None else self._logprobs(delta, ids, offsets, self._top)
-        choice = self._choice(CompletionChoice, delta, text=text, logprobs=logprobs)
+        choice = self._choice(CompletionChoice, delta, serving, text=text, logprobs=logprobs)
         choice.prompt_token_ids, choice.prompt_logprobs = self._prompt_extensions(delta)
         if self._seeds_differ and is_first:
             choice.seed = item.params.seed

@@ -79,7 +79,7 @@ class DecisionCall(Call):
     multiplies_body = True
 
     def __init__(self, service: Service, body: DecisionBody) -> None:
-        self._model = service.check_model(body.model)
+        self._model, adapter = service.models.choose(body.model, body.lora_path)
         marked, messages = body.sanitize_control_tokens, conversation(body.input)
         input_characters = sum(characters([message["content"]]) for message in messages)
         encoder = QuestionEncoder(service, marked=marked)
@@ -92,7 +92,7 @@ class DecisionCall(Call):
             prompt = stems.share(encoder.prompt(text))
             labels = encoder.labels(text, [space + label for label in label_texts(question)])
             _check_labels(question, labels)
-            label_set = LabelSet(labels, body.cache_salt)
+            label_set = LabelSet(labels, body.cache_salt, adapter)
             sequences += label_set.sequences
             check_limit(sequences, service.config.limits, "max_sequences", "questions")
             self._questions.append((question, label_set))

@@ -69,6 +69,7 @@ class DecisionBody(Strict, kw_only=True):
     cache_salt: Name = ""
     sanitize_control_tokens: bool = True
     model: str | None = None
+    lora_path: str | None = None
 
 
 def label_texts(question: Question) -> list[str]:

@@ -13,8 +13,10 @@ from logitline.core.request import Delta, Fields, Finish
 from logitline.core.scores import ScoreTable
 from logitline.core.serving import Serving
 from logitline.dialects.call import Call
+from logitline.dialects.experts import ExpertLog
 from logitline.dialects.generate_body import GenerateBody, read_rows
 from logitline.dialects.parts import listed
+from logitline.fleet import Segment
 from logitline_protocol.lines import Mode
 
 Entry = tuple[float | None, int, str | None]
@@ -36,6 +38,7 @@ class MetaInfo(Struct, kw_only=True, omit_defaults=True):
     cache_miss_count: int
     e2e_latency: float
     weight_version: str
+    weight_versions: list[Segment]
     system_fingerprint: str
     seed: int
     logprobs_mode: Mode
@@ -45,6 +48,8 @@ class MetaInfo(Struct, kw_only=True, omit_defaults=True):
     output_top_logprobs: Rows | None = None
     input_token_ids_logprobs: Rows | None = None
     output_token_ids_logprobs: Rows | None = None
+    routed_experts: bytes | None = None
+    routed_experts_start_len: int = 0
 
 
 class Generated(Struct, omit_defaults=True):
@@ -68,13 +73,13 @@ class GenerateCall(Call):
     reply_schema = Generated | list[Generated]
 
     def __init__(self, service: Service, body: GenerateBody) -> None:
-        service.check_model(body.model)
         rows = read_rows(service, body)
         self.stream = body.stream
         self.request = service.make_request([row.item for row in rows], body.fields())
         self.listed = body.is_batch() or rows[0].item.n > 1
         self._rows = rows
         self._labels = service.tokenizer.vocabulary.labels if body.return_text_in_logprobs else None
+        self._experts = ExpertLog(service.declared.routing)
         self._started = time.monotonic()
         self._progress: dict[int, _Progress] = {}
 
@@ -119,10 +124,13 @@ class GenerateCall(Call):
             cache_miss_count=finish.compiled if finish else 0,
             e2e_latency=time.monotonic() - self._started,
             weight_version=serving.weight_version,
-            system_fingerprint=serving.fingerprint,
+            weight_versions=serving.versions(delta.choice),
+            system_fingerprint=serving.fingerprint_of(delta.item),
             seed=row.seed,
             logprobs_mode=params.mode,
         )
+        if routing := self._experts.take(delta, row.item):
+            meta.routed_experts, meta.routed_experts_start_len = routing.as_int32(), routing.start
         if params.logprobs is not None:
             prompt = list(row.item.ids[row.logprob_start :])
             before, after = (prompt, 1, progress.prompt_scores), (output, 0, progress.scores)

@@ -35,10 +35,17 @@ _PER_PROMPT = (
     "token_ids_logprob",
     "custom_logit_processor",
     "rid",
+    "lora_path",
+    "return_routed_experts",
+    "routed_experts_start_len",
 )
+
+_IDLE_AT_ANY_LENGTH = ("lora_path", "return_routed_experts")
 
 _FIELDS: Fields = {
     **SAMPLING_FIELDS,
+    "adapter": "lora_path",
+    "experts_start": "routed_experts_start_len",
     "grammar": "json_schema",
     "grammar_kind": "json_schema",
     "ids": "token_ids_logprob",
@@ -87,6 +94,9 @@ class GenerateBody(Strict, kw_only=True):
     rid: Name | list[Name] | None = None
     stream: bool = False
     model: str | None = None
+    lora_path: str | list[str | None] | None = None
+    return_routed_experts: bool | list[bool | None] = False
+    routed_experts_start_len: _Start | list[_Start | None] = 0
 
     def is_batch(self) -> bool:
         return is_batch(self._prompts())
@@ -109,6 +119,9 @@ class GenerateBody(Strict, kw_only=True):
         """The options that were given as one value for each prompt."""
         count = len(self.prompts())
         options = {name: value for name in _PER_PROMPT if isinstance(value := getattr(self, name), list)}
+        for name in _IDLE_AT_ANY_LENGTH:
+            if name in options and not any(options[name]):
+                options[name] = [None] * count
         if all(isinstance(token, int) for token in self.token_ids_logprob):
             options.pop("token_ids_logprob", None)
         elif any(isinstance(token, int) for token in self.token_ids_logprob):
@@ -190,6 +203,7 @@ def _row(service: Service, body: Any) -> Row:
     scores_prompt = start + 1 < len(ids)
     # Trainers repeat a prompt in one batch and expect different samples, so each gets its own seed.
     seed = service.new_seed() if sampling.sampling_seed is None else sampling.sampling_seed
+    experts = len(ids) - 1 if body.routed_experts_start_len < 0 else body.routed_experts_start_len
     params = sampling.params(
         service,
         seed=seed,
@@ -203,6 +217,8 @@ def _row(service: Service, body: Any) -> Row:
         prompt_logprobs=body.top_logprobs_num if scores_prompt else None,
         prompt_start=start + 1 if scores_prompt else 1,
         salt=body.cache_salt,
+        adapter=service.models.choose(body.model, body.lora_path)[1],
+        experts=experts if body.return_routed_experts else None,
     )
     text = TextRules(sampling.stops, sampling.no_stop_trim, sampling.skip_special_tokens)
     return Row(

@@ -57,17 +57,17 @@ _SGLANG_REQUEST = {
     **_LABELS,
     **_each(
         EMPTY,
-        """bootstrap_host bootstrap_port bootstrap_room extra_key images_config lora_path mm_processor_kwargs
+        """bootstrap_host bootstrap_port bootstrap_room extra_key images_config mm_processor_kwargs
         session_params video_config watermark""",
     ),
     **_each(
         OFF,
         """return_flat_raw_output_top_logprobs return_flat_raw_sampling_mask return_hidden_states
-        return_prompt_token_ids return_routed_experts return_sampling_mask use_audio_in_video""",
+        return_prompt_token_ids return_sampling_mask use_audio_in_video""",
     ),
     # These only say how to write what the ones above would ask for.
     **_each(ANY, "return_flat_raw_sampling_mask_b64 return_flat_raw_top_logprobs_b64"),
-    **_each((0,), "data_parallel_rank priority routed_dp_rank routed_experts_start_len"),
+    **_each((0,), "data_parallel_rank priority routed_dp_rank"),
 }
 
 OPENAI_ROUTES: Idle = {
@@ -85,7 +85,6 @@ OPENAI_ROUTES: Idle = {
     **_each(OFF, "return_mm_kwargs return_prompt_text return_token_offsets watermarking"),
     **_each(ANY, "guided_decoding_backend mm_payload"),
     "repetition_detection": ({}, {"max_pattern_size": 0, "min_pattern_size": 0, "min_count": 0}),
-    "routed_experts_prompt_start": (0,),
     "thinking_token_budget": (-1,),
     # SGLang
     **_SGLANG_REQUEST,
@@ -96,6 +95,22 @@ OPENAI_ROUTES: Idle = {
         """no_stop_trim return_cached_tokens_details return_input_ids_in_sglext return_meta_info
         return_output_ids_in_sglext return_spec_tokens_details""",
     ),
+}
+
+TOKENS: Idle = {
+    **_each(
+        EMPTY,
+        "content_parts ec_transfer_params features kv_transfer_params parse_context reasoning_parser_kwargs",
+    ),
+    **_each(ANY, "reasoning_ended token_offsets"),
+    "priority": (0,),
+}
+
+TOKEN_SAMPLING: Idle = {
+    # These are about vLLM's own work, or say what follows from `stream` and `output_mode`.
+    **_each(ANY, "detokenize flat_logprobs output_kind skip_clone skip_reading_prefix_cache"),
+    **_each(EMPTY, "extra_args prompt_logprob_token_ids trace_decode_token_ids"),
+    **_each((0,), "output_text_buffer_length prompt_logprob_start"),
 }
 
 STREAM_OPTIONS: Idle = {"include_internal_content": OFF}
@@ -139,3 +154,16 @@ TOKENIZE: Idle = {
 }
 
 DETOKENIZE: Idle = {"skip_special_tokens": OFF}
+
+UPDATE: Idle = {
+    # No cache outlives the weights that filled it, whatever `flush_cache` says.
+    **_each(ANY, "flush_cache recapture_cuda_graph token_step torch_empty_cache"),
+    **_each(OFF, "is_async keep_pause"),
+    "load_format": ("auto", "safetensors"),
+    "manifest": EMPTY,
+}
+
+PAUSE: Idle = _each(ANY, "control_id torch_empty_cache")
+
+# Every adapter stays in memory, and is known by its name.
+ADAPTER: Idle = {**_each(ANY, "lora_id lora_int_id pinned"), "is_3d_lora_weight": OFF}

@@ -1,11 +1,11 @@
-"""What /v1/completions and /v1/chat/completions have in common."""
+"""How completions, chats and /inference/v1/generate make their request, and what their replies share."""
 
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any, ClassVar, Generic, Literal, TypeVar, cast
+from typing import Any, Generic, Literal, TypeVar, cast
 
-from msgspec import UNSET, Meta, Struct, UnsetType
+from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import replace
 
 from logitline.core import Service
@@ -16,20 +16,16 @@ from logitline.core.vocabulary import Labels
 from logitline.dialects import prompt_logprobs
 from logitline.dialects.bad_words import banned_ids
 from logitline.dialects.call import Call, new_id
-from logitline.dialects.idle import OPENAI_ROUTES, STREAM_OPTIONS, Idle
+from logitline.dialects.experts import ExpertLog, ExpertsObject, Routing
+from logitline.dialects.openai_body import OpenAIBody, check_combinations
 from logitline.dialects.prompt_logprobs import PackedLogprobs, PromptEntries
 from logitline.dialects.prompts import Truncation
 from logitline.dialects.sampling import (
     SAMPLING_FIELDS,
-    Count,
     Grammar,
-    ModeName,
-    Name,
-    Seed,
-    Strict,
 )
-from logitline.dialects.structured import StructuredSampling, grammar_fields, requested_grammar
-from logitline.errors import RequestError
+from logitline.dialects.structured import grammar_fields, requested_grammar
+from logitline.fleet import Segment
 from logitline_protocol.lines import Mode
 from logitline_protocol.shared import shared
 
@@ -37,47 +33,12 @@ _FIELDS: Fields = {
     **SAMPLING_FIELDS,
     "beams": "use_beam_search",
     "beam_stops": "stop",
+    "experts_start": "routed_experts_prompt_start",
     "grammar": "response_format",
     "grammar_kind": "response_format",
     "ids": "logprob_token_ids",
     "max_new": "max_tokens",
 }
-
-
-class StreamOptions(Strict, kw_only=True):
-    idle: ClassVar[Idle] = STREAM_OPTIONS
-
-    include_usage: bool = False
-    continuous_usage_stats: bool = False
-    include_obfuscation: bool = False
-
-
-class OpenAIBody(StructuredSampling, kw_only=True):
-    idle: ClassVar[Idle] = OPENAI_ROUTES
-
-    model: str | None = None
-    max_tokens: Count | None = None
-    min_tokens: Count = 0
-    seed: Seed | None = None
-    stream: bool = False
-    stream_options: StreamOptions | None = None
-    include_stop_str_in_output: bool = False
-    cache_salt: Name = ""
-    return_token_ids: bool = False
-    return_tokens_as_token_ids: bool = False
-    logprob_token_ids: tuple[int, ...] = ()
-    logprobs_mode: ModeName | None = None
-    prompt_logprobs: Count | None = None
-    prompt_logprobs_format: Literal["entries", "base64"] = "entries"
-    use_beam_search: bool = False
-    length_penalty: Annotated[float, Meta(ge=-8, le=8)] = 1.0
-    custom_logit_processor: str | None = None
-    bad_words: list[str] | None = None
-    truncate_prompt_tokens: Annotated[int, Meta(ge=-1, le=2**63 - 1)] | None = None
-    truncation_side: Literal["left", "right"] = "left"
-    request_id: Name = ""
-    rid: Name = ""
-    best_of: float | None = None
 
 
 class CachedTokens(Struct):
@@ -99,6 +60,12 @@ class Choice(Struct, kw_only=True, omit_defaults=True):
     token_ids: list[int] | None = None
     cumulative_logprob: float | None = None
     beam_score: float | None = None
+    weight_versions: list[Segment] | None = None
+    routed_experts: bytes | ExpertsObject | None = None
+
+
+class SglangExtension(Struct):
+    routed_experts: bytes  # of the first choice
 
 
 ChoiceType = TypeVar("ChoiceType")
@@ -119,6 +86,7 @@ class Reply(Struct, Generic[ChoiceType], kw_only=True, omit_defaults=True):
     # A chat has one prompt, so these are here. A completion has them on each choice.
     prompt_token_ids: list[int] | None = None
     prompt_logprobs: PromptEntries | PackedLogprobs | None = None
+    sglext: SglangExtension | None = None
 
 
 def token_usage(serving: Serving) -> TokenUsage:
@@ -170,23 +138,11 @@ class OpenAICall(Call):
     id_prefix: str
     reply_object: str
     chunk_object: str
+    has_sglext = True
 
     def __init__(self, service: Service, body: OpenAIBody) -> None:
-        self._model = service.check_model(body.model)
-        if body.best_of not in (None, 1, body.n):
-            raise RequestError("Only 1 or the value of `n` is supported.", param="best_of")
-        if body.length_penalty != 1 and not body.use_beam_search:
-            raise RequestError("This needs `use_beam_search`.", param="length_penalty")
-        if body.custom_params and not body.custom_logit_processor:
-            raise RequestError("This needs `custom_logit_processor`.", param="custom_params")
-        if body.prompt_logprobs_format != "entries" and body.prompt_logprobs is None:
-            raise RequestError("This needs `prompt_logprobs`.", param="prompt_logprobs_format")
-        if body.truncate_prompt_tokens == 0:
-            raise RequestError(
-                "Give a number of tokens, or -1 for all that fit.", param="truncate_prompt_tokens"
-            )
-        if body.rid and body.request_id:
-            raise RequestError("This cannot be combined with `request_id`.", param="rid")
+        self._model, self._adapter = service.models.choose(body.model, body.lora_path)
+        check_combinations(body)
         self.stream = body.stream
         self._service = service
         self._options = body
@@ -195,15 +151,21 @@ class OpenAICall(Call):
         )
         continuous = body.stream and body.stream_options and body.stream_options.continuous_usage_stats
         self._running_usage = RunningUsage() if continuous else None
+        self._experts = ExpertLog(service.declared.routing)
+        self._experts_form = service.config.routed_experts
+        self._first_routing: Routing | None = None
         self._created = int(time.time())
         self._seed = service.new_seed() if body.seed is None else body.seed
         self._labels = Labels() if body.return_tokens_as_token_ids else service.tokenizer.vocabulary.labels
 
     @staticmethod
     def fields(body: Any) -> Fields:
+        fields = _FIELDS
         if given := grammar_fields(body):
-            return {**_FIELDS, "grammar": given[-1], "grammar_kind": given[-1]}
-        return _FIELDS
+            fields = {**fields, "grammar": given[-1], "grammar_kind": given[-1]}
+        if body.routed_experts_start_len:
+            fields = {**fields, "experts_start": "routed_experts_start_len"}
+        return fields
 
     def _make_request(
         self,
@@ -235,13 +197,24 @@ class OpenAICall(Call):
             beam_stops=stops if beams else (),
             beam_specials="spell" if beams and stops and not body.skip_special_tokens else "skip",
             salt=shared(body.cache_salt),
+            adapter=self._adapter,
         )
         text = TextRules(stops, body.include_stop_str_in_output, body.skip_special_tokens)
         self._mode = params.mode
         items = [Item(ids, max_new, params, body.n, text, self._id, echoed) for ids in prompts]
         if len(items) > 1 and body.seed is None and params.temperature and not beams:
             _reseed_repeats(service, items)
+        if self._wants_experts():
+            start = body.routed_experts_start_len or body.routed_experts_prompt_start
+            for item in items:
+                item.params = replace(item.params, experts=len(item.ids) - 1 if start < 0 else start)
         self.request = service.make_request(items, self.fields(body))
+
+    def _wants_experts(self) -> bool:
+        body = self._options
+        if body.return_routed_experts is not None:
+            return body.return_routed_experts
+        return bool(self._experts_form and self._service.declared.routing and not body.use_beam_search)
 
     def _truncation(self, max_new: int | None) -> Truncation | None:
         if (count := self._options.truncate_prompt_tokens) is None:
@@ -255,9 +228,33 @@ class OpenAICall(Call):
 
     def last_chunks(self, serving: Serving) -> Sequence[object]:
         options = self._options.stream_options
-        if not (options and options.include_usage):
+        usage = token_usage(serving) if options and options.include_usage else None
+        if not (usage or self._first_routing):
             return ()
-        return [self._envelope([], serving, token_usage(serving))]
+        return [self._closed(self._envelope([], serving, usage))]
+
+    def _whole_reply(
+        self, deltas: list[Delta], serving: Serving, render: Callable[[Delta, Serving], ChoiceType]
+    ) -> Reply[ChoiceType]:
+        # The choices may be rendered only while the reply is written.
+        self._routing(deltas[0])
+        choices = self._each(deltas, lambda delta: render(delta, serving))
+        return self._closed(self._envelope(choices, serving, token_usage(serving)))
+
+    def _closed(self, reply: Reply[ChoiceType]) -> Reply[ChoiceType]:
+        if self._first_routing:
+            reply.sglext = SglangExtension(self._first_routing.as_int32())
+        return reply
+
+    def _routing(self, delta: Delta) -> Routing | None:
+        routing = self._experts.take(delta, self.request.items[delta.item])
+        if routing and delta.choice == 0 and self._options.return_routed_experts and self.has_sglext:
+            self._first_routing = routing
+        return routing
+
+    def _versions(self, choice: int, serving: Serving) -> list[Segment] | None:
+        wanted = self._options.return_weight_versions or serving.changed_weights
+        return serving.versions(choice) if wanted else None
 
     def _envelope(
         self, choices: list[ChoiceType], serving: Serving, usage: TokenUsage | None = None
@@ -278,7 +275,9 @@ class OpenAICall(Call):
             usage=usage,
         )
 
-    def _choice(self, shape: type[ChoiceType], delta: Delta, /, **content: Any) -> ChoiceType:
+    def _choice(
+        self, shape: type[ChoiceType], delta: Delta, serving: Serving, /, **content: Any
+    ) -> ChoiceType:
         content["index"] = delta.choice
         if finish := delta.finish:
             content["finish_reason"], content["matched_stop"] = finish.reason, finish.matched
@@ -287,8 +286,12 @@ class OpenAICall(Call):
                 finish.cumulative_logprob,
                 finish.beam_score,
             )
+            content["weight_versions"] = self._versions(delta.choice, serving)
         else:
             content["finish_reason"] = content["matched_stop"] = content["stop_reason"] = None
+        if routing := self._routing(delta):
+            is_object = self._experts_form == "prime-rl"
+            content["routed_experts"] = routing.as_object() if is_object else routing.as_npy()
         if self._running_usage:
             self._running_usage.add(delta)
         if self._options.return_token_ids:

@@ -2,6 +2,7 @@
 
 import base64
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from typing import Any, TypeVar, cast
 
 import msgspec
@@ -59,9 +60,9 @@ def listed(count: int, width: int, make: Callable[[range], list[Element]]) -> li
     return cast(list[Element], _Batches(map(make, _ranges(count, width))))
 
 
-def binary(count: int, width: int, make: Callable[[range], bytes]) -> bytes:
+def binary(count: int, width: int, make: Callable[[range], bytes], header: bytes = b"") -> bytes:
     """The same for bytes, which are written as base64."""
-    return cast(bytes, _Binary(map(make, _ranges(count, width))))
+    return cast(bytes, _Binary(chain([header], map(make, _ranges(count, width)))))
 
 
 def json_parts(reply: object) -> Iterator[bytes]:

@@ -36,14 +36,15 @@ def entries(ids: Sequence[int], table: ScoreTable, k: int, labels: Labels) -> Pr
     def rows(some: range) -> PromptEntries:
         # An aborted request was not scored to its end.
         return [
-            _entry(token, table, position - 1, k, labels) if 0 < position <= len(table) else None
+            ranked(token, table, position - 1, k, labels) if 0 < position <= len(table) else None
             for position, token in zip(some, ids[some.start : some.stop], strict=True)
         ]
 
     return listed(len(ids), 2 * (1 + k + len(table.named_ids)), rows)
 
 
-def _entry(token: int, table: ScoreTable, at: int, k: int, labels: Labels) -> dict[int, PromptEntry]:
+def ranked(token: int, table: ScoreTable, at: int, k: int, labels: Labels) -> dict[int, PromptEntry]:
+    """The token itself, then the top k, then the named ids."""
     row = {token: PromptEntry(table.logprobs[at], table.ranks[at], labels[token])}
     rank, better = 0, math.inf
     for place, (other, logprob) in enumerate(zip(*table.top(at, k), strict=True), 1):

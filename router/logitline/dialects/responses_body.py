@@ -8,7 +8,7 @@ from logitline.dialects.blocks import ChatFields, Turn
 from logitline.dialects.chat import ChatBody
 from logitline.dialects.idle import Idle
 from logitline.dialects.messages import Effort, Message
-from logitline.dialects.openai import StreamOptions
+from logitline.dialects.openai_body import StreamOptions
 from logitline.dialects.sampling import Count, Strict
 from logitline.dialects.structured import JsonObjectFormat, JsonSchemaFormat, NamedSchema, TextFormat
 from logitline.errors import RequestError

@@ -33,9 +33,11 @@ _MODES: dict[ModeName, Mode] = {
 }
 
 SAMPLING_FIELDS: Fields = {
+    "adapter": "model",
     "allowed": "allowed_token_ids",
     "banned": "bad_words",
     "bias": "logit_bias",
+    "experts": "return_routed_experts",
     "mode": "logprobs_mode",
     "prompt_mode": "logprobs_mode",
     "processor": "custom_logit_processor",

@@ -37,6 +37,7 @@ class ScoreBody(Strict, kw_only=True):
     apply_softmax: bool = False
     cache_salt: Name = ""
     model: str | None = None
+    lora_path: str | None = None
     # Two names for what /abort_request takes.
     request_id: Name = ""
     rid: Name = ""
@@ -57,7 +58,7 @@ class ScoreCall(Call):
     multiplies_body = True
 
     def __init__(self, service: Service, body: ScoreBody) -> None:
-        self._model = service.check_model(body.model)
+        self._model, adapter = service.models.choose(body.model, body.lora_path)
         if body.rid and body.request_id:
             raise RequestError("This cannot be combined with `request_id`.", param="rid")
         limits = service.config.limits
@@ -67,7 +68,7 @@ class ScoreCall(Call):
         check_limit(len(labels), limits, "max_named_ids", "label_token_ids")
         for label in labels:
             check_ids(label, service.declared.vocab, "label_token_ids")
-        self._labels = LabelSet(labels, body.cache_salt)
+        self._labels = LabelSet(labels, body.cache_salt, adapter)
         check_limit(len(items) * self._labels.sequences, limits, "max_sequences", "items")
         self._shape = len(items), len(labels)
         self._softmax = body.apply_softmax

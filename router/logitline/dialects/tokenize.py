@@ -27,6 +27,7 @@ class TokenizeBody(Strict, kw_only=True):
     reasoning_effort: Effort | None = None
     sanitize_control_tokens: bool | None = None  # by default true for messages
     model: str | None = None
+    lora_path: str | None = None
 
 
 class Tokenized(Struct):
@@ -40,6 +41,7 @@ class DetokenizeBody(Strict, kw_only=True):
 
     tokens: list[int]
     model: str | None = None
+    lora_path: str | None = None
 
 
 class Detokenized(Struct):
@@ -47,7 +49,7 @@ class Detokenized(Struct):
 
 
 def tokenize(service: Service, body: TokenizeBody) -> Tokenized:
-    service.check_model(body.model)
+    service.models.choose(body.model, body.lora_path)
     if body.messages is None and body.prompt is not None:
         for field in "tools", "documents", "reasoning_effort":
             if getattr(body, field):
@@ -64,7 +66,7 @@ def tokenize(service: Service, body: TokenizeBody) -> Tokenized:
 
 
 def detokenize(service: Service, body: DetokenizeBody) -> Detokenized:
-    service.check_model(body.model)
+    service.models.choose(body.model, body.lora_path)
     try:
         return Detokenized(service.decode(body.tokens))
     except RequestError as error:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import sys
 from collections.abc import AsyncGenerator, Callable
 from typing import Any
@@ -87,6 +88,8 @@ def _window(service: Service, calls: list[GenerateCall]) -> int:
 def _plain(value: Any) -> Any:
     if isinstance(value, set | frozenset):
         return sorted(value)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
     if hasattr(value, "tolist"):  # numpy and torch
         return value.tolist()
     raise TypeError(f"a {type(value).__name__} is not one")

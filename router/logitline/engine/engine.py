@@ -12,7 +12,9 @@ from typing import Any, Self
 
 from logitline.config import Config
 from logitline.core.cancellation import in_thread
-from logitline.dialects.call import Call, new_weight_version
+from logitline.dialects import administration
+from logitline.dialects.administration import LoadBody, PauseBody, UnloadBody, UpdateBody
+from logitline.dialects.call import Call
 from logitline.dialects.chat import ChatCall
 from logitline.dialects.decisions import DecisionCall
 from logitline.dialects.generate import GenerateCall
@@ -21,7 +23,7 @@ from logitline.dialects.score import ScoreCall
 from logitline.dialects.tokenize import TokenizeBody, tokenize
 from logitline.engine import calls
 from logitline.engine.runtime import Runtime
-from logitline.engine.settings import Processors, engine_config, processor_specs
+from logitline.engine.settings import Adapters, Processors, adapter_paths, engine_config, processor_specs
 from logitline.engine.sglang_arguments import worker_keys
 from logitline.errors import StartupError
 from logitline.progress import counting
@@ -30,9 +32,9 @@ from logitline.progress import counting
 class Engine:
     """Starts workers and waits until they are ready, or raises StartupError. A bad call raises RequestError.
 
-    `processors` is a list of classes, or maps names to classes or to "module:Class". `config` is a config
-    file. `workers` are keys of its [[replicas]] table, such as threads, slots, context, device and dtype, or
-    arguments of SGLang's Engine.
+    `processors` is a list of classes, or maps names to classes or to "module:Class". `lora` maps names to
+    adapters' folders. `config` is a config file. `workers` are keys of its [[replicas]] table, such as
+    threads, slots, context, device and dtype, or arguments of SGLang's Engine.
     """
 
     def __init__(
@@ -53,11 +55,16 @@ class Engine:
         response_template: str | os.PathLike[str] | None = None,
         separate_reasoning: bool | None = None,
         template_date: date | str | None = None,
+        lora: Adapters | None = None,
+        lora_paths: Adapters | None = None,
         **workers: Any,
     ) -> None:
         if tokenizer is not None and tokenizer_path is not None:
             raise StartupError("`tokenizer_path` is another name for `tokenizer`: give only one")
         tokenizer = tokenizer_path if tokenizer is None else tokenizer
+        if lora and lora_paths:
+            raise StartupError("`lora_paths` is another name for `lora`: give only one")
+        adapters = adapter_paths(lora or lora_paths or {})
         if not isinstance(random_seed, int | None):
             raise StartupError(f"`random_seed` takes a whole number, not {random_seed!r}")
         workers = worker_keys({"count": replicas, **workers})
@@ -73,7 +80,9 @@ class Engine:
             settings |= {"separate_reasoning": separate_reasoning, "template_date": template_date}
             settings["response_template"] = response_template and os.fspath(response_template)
             specs = processor_specs(processors, folder)
-            self._runtime = Runtime(engine_config(config, settings, workers, specs))
+            self._runtime = Runtime(
+                engine_config(config, settings, workers, {"processors": specs, "lora": adapters})
+            )
             resources.callback(self._runtime.close)
             self._service = self._runtime.service
             if random_seed is not None:
@@ -139,12 +148,31 @@ class Engine:
         self._runtime.run(self._service.fleet.flush())
 
     def update_weights_from_disk(
-        self, model_path: str | os.PathLike[str], weight_version: str | None = None
+        self, model_path: str | os.PathLike[str], weight_version: str | None = None, **options: Any
     ) -> str:
-        """Serve another checkpoint once the open calls have ended. Returns its `weight_version`."""
-        version = new_weight_version(weight_version)
-        self._runtime.run(self._service.fleet.update_weights(os.fspath(model_path), version))
-        return version
+        """Takes the fields of POST /update_weights_from_disk, and gives the new `weight_version`."""
+        fields = {"model_path": model_path, "weight_version": weight_version, **options}
+        body = calls.read_body(self._service, UpdateBody, fields)
+        return self._runtime.run(administration.update(self._service, body.model_path, body))[0]
+
+    def load_lora_adapter(
+        self, lora_name: str, lora_path: str | os.PathLike[str], pinned: bool = False
+    ) -> None:
+        """It replaces an adapter of that name. All stay in memory, whatever SGLang's `pinned` says."""
+        body = calls.read_body(self._service, LoadBody, {"lora_name": lora_name, "lora_path": lora_path})
+        self._runtime.run(self._service.models.load(body.lora_name, body.lora_path, replace=True))
+
+    def unload_lora_adapter(self, lora_name: str) -> None:
+        body = calls.read_body(self._service, UnloadBody, {"lora_name": lora_name})
+        self._runtime.run(self._service.models.unload(body.lora_name))
+
+    def pause_generation(self, mode: str | None = None) -> None:
+        """Hold the calls of other threads and tasks, as POST /pause_generation does."""
+        body = calls.read_body(self._service, PauseBody, {"mode": mode})
+        self._runtime.run(administration.pause(self._service, body.mode, "hold"))
+
+    def continue_generation(self) -> None:
+        self._runtime.run(administration.resume(self._service))
 
     def _generate_body(
         self, prompt: Any, sampling_params: Any, input_ids: Any, options: dict[str, Any]

@@ -14,21 +14,46 @@ from logitline.config.loading import parse_config
 from logitline.errors import StartupError
 
 Processors = Mapping[str, type | str] | Iterable[type]
+Adapters = Mapping[str, str | os.PathLike[str]] | list[Any] | tuple[Any, ...]
 
 
 def engine_config(
     base: Config | str | os.PathLike[str] | None,
     settings: dict[str, Any],
     workers: dict[str, Any],
-    processors: dict[str, str],
+    tables: dict[str, dict[str, str]],
 ) -> Config:
-    """`settings` and `workers` override the base, and the latter replace its replicas. None is not given."""
+    """`settings` override the base, `workers` replace its replicas, and `tables` add. None is not given."""
     document = msgspec.to_builtins(base if isinstance(base, Config) else load_config(base)) if base else {}
     document |= _given(settings)
-    document["processors"] = document.get("processors", {}) | processors
+    document |= {name: document.get(name, {}) | table for name, table in tables.items()}
     if workers := _given(workers):
         document["replicas"] = [workers]
     return with_environment(parse_config(document))
+
+
+def adapter_paths(adapters: Adapters) -> dict[str, str]:
+    """SGLang also takes a list of "NAME=PATH", of paths that are their own names, and of dicts."""
+    if isinstance(adapters, Mapping):
+        pairs = list(adapters.items())
+    elif isinstance(adapters, list | tuple):
+        pairs = list(map(_named_adapter, adapters))
+    else:
+        raise StartupError(f"`lora` maps names to folders, and cannot be {adapters!r:.100}")
+    paths = {name: os.fspath(path) if isinstance(path, os.PathLike) else path for name, path in pairs}
+    if len(paths) < len(pairs):
+        raise StartupError("`lora` has a name twice")
+    return paths
+
+
+def _named_adapter(entry: Any) -> tuple[str, Any]:
+    match os.fspath(entry) if isinstance(entry, os.PathLike) else entry:
+        case {"lora_name": str(name), "lora_path": path}:
+            return name, path
+        case str(text):
+            name, _, path = text.partition("=")
+            return name, path or text
+    raise StartupError(f'an entry of `lora` is "NAME=PATH", and cannot be {entry!r:.100}')
 
 
 def processor_specs(processors: Processors, folder: Path) -> dict[str, str]:

@@ -27,6 +27,12 @@ _IDLE = """
     stream_interval tokenizer_mode *tokenizer_worker_num trust_remote_code warmups weight_loader_*
 """
 
+# Adapters of any rank and number, and routed experts, need no preparation here.
+_ALWAYS_READY = """
+    enable_lora enable_lora_overlap_loading enable_return_routed_experts lora_backend lora_eviction_policy
+    lora_target_modules max_loaded_loras max_lora_chunk_size max_lora_rank max_loras_per_batch
+"""
+
 _ONE_DEVICE = "a model runs on one device; use `replicas` or `gpus` for several copies"
 _AS_SAVED = "weights are served as the checkpoint has them; give a `model_path` that is saved that way"
 _FORMATS = "the format follows from the model; use `response_template` to name another"
@@ -41,7 +47,7 @@ _REFUSED: dict[str, tuple[tuple[object, ...], str]] = {
     "model_impl": (("auto", "sglang"), "only logitline's own model code runs; leave it out"),
     "json_model_override_args": (("{}",), "edit config.json in a copy of the model, or use `context`"),
     "download_dir": ((), "set the variable HF_HUB_CACHE"),
-    "*lora*": (([],), "merge the adapter, and give that folder as `model_path`"),
+    "*lora*": (([],), "give adapters as `lora`, or to `load_lora_adapter`"),
     "speculative_*": (("NGRAM",), "drafts come from the request's own ids; use `speculation`"),
     "*chat_template hf_chat_template_name completion_template": (
         (),
@@ -57,7 +63,10 @@ _REFUSED: dict[str, tuple[tuple[object, ...], str]] = {
     "enable_memory_saver enable_*cpu_backup": ((), "use `shutdown` to give the memory back"),
     "cpu_offload_gb enable_hierarchical_cache hicache_*": ((), "use `kv_tokens` to size the cache"),
     "constrained_json_*": ((), "use `regex` or `ebnf` in a call to fix the whitespace"),
-    "is_embedding enable_multimodal enable_return_* mm_*": ((), "only tokens and logprobs are served"),
+    "is_embedding enable_multimodal enable_return_* mm_*": (
+        (),
+        "only tokens and logprobs are served",
+    ),
 }
 
 
@@ -86,6 +95,8 @@ def worker_keys(arguments: dict[str, Any]) -> dict[str, Any]:
 
 def _is_idle(name: str, value: object) -> bool:
     """Raises for a value that asks for what is absent."""
+    if _matches(name, _ALWAYS_READY):
+        return True
     for patterns, (idle, instead) in _REFUSED.items():
         if _matches(name, patterns):
             if value not in (False, *idle):

@@ -4,16 +4,16 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from logitline.api.routes import ROUTES
+from logitline.api.weights import TRANSFER_PATHS
 from tests.support.api import COMPLETIONS, running_api
 from tests.support.server import fake_engines
 
 ENDLESS = {"max_new_tokens": 8000, "ignore_eos": True}
 ADMIN_PATHS = {
-    "/abort_request",
-    "/pause_generation",
-    "/continue_generation",
-    "/flush_cache",
-    "/update_weights_from_disk",
+    *("/abort_request", "/abort_requests", "/flush_cache", "/reset_prefix_cache"),
+    *("/pause_generation", "/continue_generation", "/pause", "/resume"),
+    *("/update_weights_from_disk", "/update_weights", *TRANSFER_PATHS),
+    *("/load_lora_adapter", "/unload_lora_adapter", "/v1/load_lora_adapter", "/v1/unload_lora_adapter"),
 }
 
 

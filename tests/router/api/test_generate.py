@@ -32,6 +32,7 @@ def test_output_logprobs_are_scaled_and_prompt_logprobs_raw(api, fake):
     assert reply["output_ids"] == [token]
     assert reply["meta_info"]["id"] == "mine"
     assert stable(reply)["meta_info"] == {
+        "weight_versions": [{"version": "default", "system_fingerprint": "fa4e0000", "start": 0, "end": 1}],
         "finish_reason": {"type": "length", "length": 1},
         "prompt_tokens": 4,
         "completion_tokens": 1,
@@ -143,7 +144,7 @@ def test_without_registered_processors_the_feature_is_off(slow_api):
         ({"text": "a", "sampling_params": {"max_tokens": 1}}, "sampling_params.max_tokens"),
         ({"text": "a", "sampling_params": {"min_new_tokens": 129}}, "min_new_tokens"),
         ({"text": "a", "sampling_params": {"regex": "a", "json_schema": "{}"}}, "regex"),
-        ({"text": "a", "lora_path": "x"}, "lora_path"),
+        ({"text": ["a", "b"], "lora_path": ["x"]}, "lora_path"),
     ],
 )
 def test_what_cannot_be_served_is_named(api, body, field):

@@ -102,9 +102,15 @@ def test_serve_has_flags_for_the_same_settings(monkeypatch):
     configs = []
     monkeypatch.setattr(server, "run", lambda read, _: configs.append(read()))
     flags = """serve --served-model-name a --model-alias b --model-alias c --sampling-defaults model
-        --response-template mine.json --no-separate-reasoning --template-date 2025-01-02"""
+        --response-template mine.json --no-separate-reasoning --template-date 2025-01-02
+        --lora x=one --lora y=two=2 --pause-mode keep --routed-experts prime-rl"""
     assert CliRunner().invoke(app, flags.split()).exit_code == 0
     [config] = configs
     assert (config.model_names, config.sampling_defaults) == (("a", "b", "c"), "model")
     assert (config.response_template, config.separate_reasoning) == ("mine.json", False)
     assert config.template_date == date(2025, 1, 2)
+    assert (config.lora, config.pause_mode, config.routed_experts) == (
+        {"x": "one", "y": "two=2"},
+        "keep",
+        "prime-rl",
+    )

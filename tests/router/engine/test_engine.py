@@ -10,6 +10,7 @@ from logitline.engine.settings import engine_config, processor_specs
 from logitline_protocol.fake import FakeModel
 from logitline_protocol.lines import Params
 from tests.support.server import fake_engines, is_running, wait_for
+from tests.support.training import Oracle, from_int32, moe_engines, output_logprobs, write_adapter
 
 PROMPT = [504, 3575, 282]
 SEEDED = {"sampling_seed": 1, "max_new_tokens": 6}
@@ -156,7 +157,9 @@ def test_a_wrong_setting_is_named_with_the_nearest_one():
 def test_arguments_override_a_config_file(tmp_path):
     path = tmp_path / "config.toml"
     path.write_text('model = "a"\nlogprobs_mode = "raw"\n[processors]\nx = "m:X"\n[[replicas]]\ncount = 3\n')
-    config = engine_config(path, {"model": "b", "logprobs_mode": None}, {"count": None}, {"y": "m:Y"})
+    config = engine_config(
+        path, {"model": "b", "logprobs_mode": None}, {"count": None}, {"processors": {"y": "m:Y"}}
+    )
     assert (config.model, config.logprobs_mode, config.replicas[0].count) == ("b", "raw", 3)
     assert config.processors == {"x": "m:X", "y": "m:Y"}
 
@@ -168,3 +171,53 @@ def test_a_class_that_no_worker_could_import_travels_in_a_file(tmp_path):
 
     with open(processor_specs([Doubling], tmp_path)["Doubling"], "rb") as file:
         assert pickle.load(file)()(3, []) == 6
+
+
+def test_a_call_picks_an_adapter_that_was_given_or_loaded(tmp_path):
+    config = parse_config({"replicas": [moe_engines()]})
+    with Engine(
+        config=config, enable_lora=True, lora_paths=[f"a={write_adapter(tmp_path / 'a', 'a')}"]
+    ) as engine:
+        write_adapter(tmp_path / "b", "b")
+        engine.load_lora_adapter("b", tmp_path / "b")
+        options = {"lora_path": ["a", "b", None], "return_logprob": True, "return_routed_experts": True}
+        results = engine.generate(input_ids=[PROMPT] * 3, sampling_params=SEEDED, **options)
+        for name, result in zip(("a", "b", ""), results, strict=True):
+            oracle, ids = Oracle(adapter=name), PROMPT + result["output_ids"]
+            assert output_logprobs(result) == oracle.logprobs(ids, len(PROMPT))
+            assert from_int32(result["meta_info"]["routed_experts"]) == oracle.experts(ids)
+        engine.unload_lora_adapter("b")
+        with pytest.raises(RequestError, match="No adapter is loaded as `b`"):
+            engine.generate("a", lora_path="b")
+
+
+def test_a_stream_goes_on_through_an_update_and_through_a_pause(tmp_path):
+    with start("--step-delay", 0.002) as engine:
+        chunks = engine.generate(input_ids=PROMPT, sampling_params=ENDLESS, stream=True)
+
+        def wait_for_version(version):
+            return next(c for c in chunks if c["meta_info"]["weight_versions"][-1]["version"] == version)
+
+        wait_for_version("default")
+        engine.update_weights_from_disk(tmp_path, "1", keep_requests=True)
+        wait_for_version("1")
+        engine.pause_generation("keep")
+        engine.update_weights_from_disk(tmp_path, "2")
+        engine.continue_generation()
+        assert len(wait_for_version("2")["meta_info"]["weight_versions"]) == 3
+        engine.pause_generation("abort")
+        assert list(chunks)[-1]["meta_info"]["finish_reason"]["type"] == "abort"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ({"lora": "folder"}, "maps names to folders"),
+        ({"lora": ["a=x", {"lora_name": "a", "lora_path": "y"}]}, "a name twice"),
+        ({"lora": {"a": "x"}, "lora_paths": ["y"]}, "give only one"),
+        ({"lora": {"a": "/absent"}}, "cannot serve the adapter"),
+    ],
+)
+def test_a_bad_adapter_stops_the_start(arguments, words):
+    with pytest.raises(StartupError, match=words):
+        Engine(config=parse_config({"replicas": [fake_engines()]}), **arguments)

@@ -12,6 +12,7 @@ from logitline.tools.score.rows import perplexity
 from logitline_protocol.fake import FINGERPRINT, FakeModel
 from tests.support.mock_server import mock_server
 from tests.support.server import LOGITLINE, fake_engines, serve, to_toml, wait_for
+from tests.support.training import Oracle, write_adapter
 
 CHAT = [{"role": "user", "content": "Say hello."}, {"role": "assistant", "content": "Hello there"}]
 ROWS = [
@@ -403,3 +404,22 @@ def test_a_crash_is_not_taken_for_a_complete_output(job, monkeypatch):
 
 def test_a_perplexity_too_large_for_a_float_is_null():
     assert perplexity([-1000.0]) is None
+
+
+def test_an_adapter_scores_alike_in_both_places_and_no_other_resumes_its_output(job, tools_server, tmp_path):
+    folder = write_adapter(tmp_path / "a", "a")
+    assert tools_server.call("/load_lora_adapter", {"lora_name": "a", "lora_path": folder})[0] == 200
+    output = job.fresh(CLEAN, "--lora", "a")
+    ids = tools_server.call("/tokenize", {"prompt": ROWS[0]["text"]})[1]["tokens"]
+    assert job.results()[0]["token_logprobs"] == Oracle(adapter="a").logprobs(ids, 1)
+    job.assert_refused("the same model and adapter")
+    job.assert_refused("No adapter is loaded as `b`", "--lora", "b")
+    tools_server.call(
+        "/load_lora_adapter", {"lora_name": "a", "lora_path": write_adapter(tmp_path / "2", "2")}
+    )
+    job.assert_refused("the same model and adapter", "--lora", "a")
+    tools_server.call("/unload_lora_adapter", {"lora_name": "a"})
+
+    job.url, config = None, tmp_path / "logitline.toml"
+    config.write_text(to_toml({"replicas": [fake_engines("--ctx", 512)]}))
+    assert job.fresh(CLEAN, "--config", config, "--lora", folder) == output

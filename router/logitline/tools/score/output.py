@@ -95,7 +95,7 @@ class Output:
         if earlier.fingerprint != fingerprint:
             raise self.refusal(
                 f"was scored under the fingerprint {earlier.fingerprint}, "
-                f"and this model has {fingerprint}: resume with the same model"
+                f"and this model has {fingerprint}: resume with the same model and adapter"
             )
         if earlier.sanitize_control_tokens and not can_sanitize:
             raise self.refusal("was scored with sanitize_control_tokens, which this server lacks: upgrade it")
