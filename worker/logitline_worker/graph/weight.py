@@ -7,6 +7,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from logitline_worker.graph.quantized import Quantized
+
+_OUTPUTS_TOGETHER = 16  # a back end may need so many of one kind
 _MXFP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
@@ -23,6 +26,12 @@ class Mxfp4:
         values = torch.cat([magnitudes, -magnitudes])[codes]
         return torch.ldexp(values, self.scales[..., None].int() - 127).flatten(-2)
 
+    def in_gguf_order(self) -> Quantized:
+        first, second = (
+            torch.stack([half & 15, half >> 4], -1).flatten(-2) for half in self.codes.chunk(2, -1)
+        )
+        return Quantized("MXFP4", torch.cat([self.scales[..., None], first | second << 4], -1).flatten(-2))
+
 
 @dataclass(frozen=True, eq=False)
 class Weight:
@@ -30,8 +39,10 @@ class Weight:
 
     shape: tuple[int, ...]  # a matrix is [outputs, inputs]
     bits: float  # of one value, as stored
-    stored: Callable[[], Tensor | Mxfp4]
+    stored: Callable[[], Tensor | Mxfp4 | Quantized]
     is_bfloat16: bool = False  # which a back end may pack
+    is_quantized: bool = False
+    parts: tuple["Weight", ...] = ()  # of a quantized one that was joined, each of which has its own kind
 
     @property
     def size(self) -> int:
@@ -40,7 +51,15 @@ class Weight:
     def read(self) -> Tensor:
         """Exactly its values: in bfloat16, float16 or float32."""
         stored = self.stored()
-        return stored.dense() if isinstance(stored, Mxfp4) else stored
+        return stored if isinstance(stored, Tensor) else stored.dense()
+
+    def quantized(self) -> list[Quantized]:
+        """Of one that `is_quantized`: its outputs, one part after another."""
+        if self.parts:
+            return [each for part in self.parts for each in part.quantized()]
+        stored = self.stored()
+        assert not isinstance(stored, Tensor)
+        return [stored.in_gguf_order() if isinstance(stored, Mxfp4) else stored]
 
     def changed(self, change: Callable[[Tensor], Tensor]) -> "Weight":
         """Rearranged. `change` is first tried on a tensor without values, to learn the new shape.
@@ -48,7 +67,19 @@ class Weight:
         Arithmetic on such a tensor would import torch's compiler, which takes seconds: see `mapped`.
         """
         shape = change(torch.empty(self.shape, device="meta")).shape
-        return replace(self, shape=tuple(shape), stored=lambda: change(self.read()))
+        bits = 32 if self.is_quantized else self.bits
+        return Weight(tuple(shape), bits, lambda: change(self.read()), self.is_bfloat16)
+
+    def reordered(self, change: Callable[[Tensor], Tensor]) -> "Weight":
+        """Like `changed`, for a change that leaves the last dimension alone. It stays quantized."""
+        if self.parts or not self.is_quantized:
+            return self.changed(change)
+
+        def stored() -> Quantized:
+            [whole] = self.quantized()
+            return replace(whole, data=change(whole.data))
+
+        return replace(self.changed(change), bits=self.bits, stored=stored, is_quantized=True)
 
     def mapped(self, function: Callable[[Tensor], Tensor]) -> "Weight":
         """With each value changed, in float32."""
@@ -60,5 +91,12 @@ def joined(parts: Sequence[Weight]) -> Weight:
     if len(parts) == 1:
         return parts[0]
     shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
-    widest = max(parts, key=lambda part: part.bits)
-    return replace(widest, shape=shape, stored=lambda: torch.cat([part.read() for part in parts]))
+
+    def stored() -> Tensor:
+        return torch.cat([part.read() for part in parts])
+
+    if all(part.is_quantized and part.shape[0] % _OUTPUTS_TOGETHER == 0 for part in parts):
+        bits = sum(part.bits * part.size for part in parts) / math.prod(shape)
+        return Weight(shape, bits, stored, is_quantized=True, parts=tuple(parts))
+    bits = max(32 if part.is_quantized else part.bits for part in parts)
+    return Weight(shape, bits, stored, max(parts, key=lambda part: part.bits).is_bfloat16)

@@ -95,7 +95,7 @@ class GptOss(Sliding, kw_only=True):
                 raise LoadError(f"a {name}_scales holds NaN or infinity")
             return Mxfp4(ordered(codes.read()), ordered(exponents))
 
-        return Weight((self.experts, outputs, inputs), 4 + 8 / _BLOCK, stored)
+        return Weight((self.experts, outputs, inputs), 4 + 8 / _BLOCK, stored, is_quantized=True)
 
 
 def _gates_first(by_expert: Tensor) -> Tensor:
