@@ -1,11 +1,13 @@
 """POST /v1/completions."""
 
+from array import array
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from msgspec import Struct
 
 from logitline.core import Service
+from logitline.core.cancellation import stop_if_cancelled
 from logitline.core.request import Delta, Fields
 from logitline.core.scores import ScoreTable
 from logitline.core.serving import Serving
@@ -77,14 +79,14 @@ class CompletionCall(OpenAICall):
         prompt_ids = [ids_of(service, prompt, body.add_special_tokens, truncation) for prompt in prompts]
         self._make_request(prompt_ids, max_new, self._top, prompt_top, body.echo)
         self._seeds_differ = len({item.params.seed for item in self.request.items}) > 1
-        self._echoed: Sequence[str | Sequence[int]] = prompts if body.echo else []
-        if body.echo and truncation:
-            # Of a text that may have been cut, only the ids say what is left.
-            pairs = zip(prompts, prompt_ids, strict=True)
-            self._echoed = [prompt if len(ids) < truncation.length else ids for prompt, ids in pairs]
-        self._add_special_tokens = body.add_special_tokens
-        self._latest_echo: tuple[int, str, list[int]] | None = None  # the choices of a prompt come together
-        self._echo_lengths: dict[int, int] = {}
+        # Here, and not on the event loop. Of a text that may have been cut, only the ids say what is left.
+        self._echoes = [
+            self._echo(
+                ids if truncation and len(ids) >= truncation.length else prompt, body.add_special_tokens
+            )
+            for prompt, ids in zip(prompts, prompt_ids, strict=True)
+            if body.echo
+        ]
         body.prompt = ""  # a text may take four times the room that it had in the body
 
     @staticmethod
@@ -98,26 +100,25 @@ class CompletionCall(OpenAICall):
     def chunks(self, deltas: list[Delta], serving: Serving) -> Iterator[object]:
         return (self._envelope([self._render(delta, serving)], serving) for delta in deltas)
 
-    def _echo(self, item: int) -> tuple[str, list[int]]:
-        """A prompt's text, and where its tokens start."""
-        if self._latest_echo is None or self._latest_echo[0] != item:
-            prompt, tokenizer = self._echoed[item], self._service.tokenizer
-            if isinstance(prompt, str):
-                # Not every text survives tokenizing, and the client expects its own back.
-                offsets = [] if self._top is None else tokenizer.offsets(prompt, self._add_special_tokens)
-                self._latest_echo = item, prompt, offsets
-            else:
-                self._latest_echo = item, *spell(tokenizer.vocabulary, prompt)
-            self._echo_lengths[item] = len(self._latest_echo[1])
-        return self._latest_echo[1:]
+    def _echo(self, prompt: str | Sequence[int], add_special_tokens: bool) -> tuple[str, Sequence[int]]:
+        """A prompt's text, and where its tokens start if the reply says so."""
+        stop_if_cancelled()
+        tokenizer = self._service.tokenizer
+        if isinstance(prompt, str):
+            # Not every text survives tokenizing, and the client expects its own back.
+            text, offsets = prompt, [] if self._top is None else tokenizer.offsets(prompt, add_special_tokens)
+        else:
+            text, offsets = spell(tokenizer.vocabulary, prompt)
+        return text, () if self._top is None else array("i", offsets)
 
     def _render(self, delta: Delta, serving: Serving) -> CompletionChoice:
         item, is_first = self.request.items[delta.item], delta.prompt_scores is not None
         text, ids, offsets = delta.text, list(delta.ids), list(delta.offsets)
-        if self._echoed:
-            prompt_text, prompt_offsets = self._echo(delta.item) if is_first else ("", [])
-            text, ids = prompt_text + text, [*item.ids, *ids] if is_first else ids
-            offsets = prompt_offsets + [self._echo_lengths[delta.item] + offset for offset in offsets]
+        if self._echoes:
+            prompt_text, prompt_offsets = self._echoes[delta.item]
+            offsets = [len(prompt_text) + offset for offset in offsets]
+            if is_first:
+                text, ids, offsets = prompt_text + text, [*item.ids, *ids], [*prompt_offsets, *offsets]
         logprobs = None if self._top is None else self._logprobs(delta, ids, offsets, self._top)
         choice = self._choice(CompletionChoice, delta, serving, text=text, logprobs=logprobs)
         choice.prompt_token_ids, choice.prompt_logprobs = self._prompt_extensions(delta)

@@ -40,8 +40,6 @@ _PER_PROMPT = (
     "routed_experts_start_len",
 )
 
-_IDLE_AT_ANY_LENGTH = ("lora_path", "return_routed_experts")
-
 _FIELDS: Fields = {
     **SAMPLING_FIELDS,
     "adapter": "lora_path",
@@ -119,9 +117,6 @@ class GenerateBody(Strict, kw_only=True):
         """The options that were given as one value for each prompt."""
         count = len(self.prompts())
         options = {name: value for name in _PER_PROMPT if isinstance(value := getattr(self, name), list)}
-        for name in _IDLE_AT_ANY_LENGTH:
-            if name in options and not any(options[name]):
-                options[name] = [None] * count
         if all(isinstance(token, int) for token in self.token_ids_logprob):
             options.pop("token_ids_logprob", None)
         elif any(isinstance(token, int) for token in self.token_ids_logprob):
