@@ -13,13 +13,9 @@ from logitline.core.scores import ScoreTable
 from logitline.core.serving import Serving
 from logitline.dialects.idle import Idle
 from logitline.dialects.messages import Effort, Messages, chat_prompt, text_of
-from logitline.dialects.openai import (
-    Choice,
-    OpenAICall,
-    Reply,
-    alternatives,
-)
+from logitline.dialects.openai import OpenAICall
 from logitline.dialects.openai_body import OpenAIBody
+from logitline.dialects.openai_reply import Choice, Reply, alternatives
 from logitline.dialects.parts import listed
 from logitline.dialects.sampling import Count, Grammar
 from logitline.dialects.tools import FunctionTool, ToolChoice, enforced_calls

@@ -13,14 +13,9 @@ from logitline.core.scores import ScoreTable
 from logitline.core.serving import Serving
 from logitline.core.text import spell
 from logitline.core.validate import check_limit
-from logitline.dialects.openai import (
-    Choice,
-    Key,
-    OpenAICall,
-    Reply,
-    alternatives,
-)
+from logitline.dialects.openai import OpenAICall
 from logitline.dialects.openai_body import OpenAIBody
+from logitline.dialects.openai_reply import Choice, Key, Reply, alternatives
 from logitline.dialects.parts import listed
 from logitline.dialects.prompt_logprobs import PackedLogprobs, PromptEntries
 from logitline.dialects.prompts import Prompts, as_batch, ids_of

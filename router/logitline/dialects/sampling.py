@@ -128,8 +128,8 @@ class Sampling(Strict, kw_only=True, dict=True):
             repetition_penalty=self.repetition_penalty or default.repetition_penalty,
             frequency_penalty=self.frequency_penalty,
             presence_penalty=self.presence_penalty,
-            bias=self._bias,
-            allowed=self._allowed,
+            bias=self._bias if self.logit_bias else (),  # a cached property costs most the first time
+            allowed=self._allowed if self.allowed_token_ids else (),
             stop_ids=stop_ids,
             mode=_MODES[named_mode] if named_mode else default_mode,
             prompt_mode="scaled" if named_mode == "scaled" else "raw",

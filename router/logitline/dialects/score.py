@@ -14,7 +14,7 @@ from logitline.core.stems import Stems
 from logitline.core.validate import check_ids, check_limit
 from logitline.dialects.call import Call
 from logitline.dialects.idle import SCORE, Idle
-from logitline.dialects.openai import TokenUsage, token_usage
+from logitline.dialects.openai_reply import TokenUsage, token_usage
 from logitline.dialects.parts import listed
 from logitline.dialects.prompts import Prompt, Prompts, as_batch
 from logitline.dialects.sampling import Name, Strict

@@ -12,8 +12,9 @@ from logitline.core.scores import ScoreTable
 from logitline.core.serving import Serving
 from logitline.core.vocabulary import Labels
 from logitline.dialects.idle import TOKEN_SAMPLING, TOKENS, Idle
-from logitline.dialects.openai import Choice, OpenAICall, Reply
+from logitline.dialects.openai import OpenAICall
 from logitline.dialects.openai_body import OpenAIBody, OpenAISampling, StreamOptions
+from logitline.dialects.openai_reply import Choice, Reply
 from logitline.dialects.parts import listed
 from logitline.dialects.prompt_logprobs import ranked
 from logitline.dialects.prompts import ids_of

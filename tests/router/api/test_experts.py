@@ -1,4 +1,5 @@
 from array import array
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -120,3 +121,25 @@ def test_a_long_run_of_ids_is_packed_as_narrowly_as_they_allow(largest, dtype):
     assert from_int32(words) == from_npy(file) == from_object(packed)
     assert [each for row in from_npy(file) for layer in row for each in layer] == ids
     assert packed["dtype"] == dtype
+
+
+def test_a_reply_that_is_written_in_parts_has_them_all(moe):
+    prompt = list(range(2000))
+    reply = moe.ok(COMPLETIONS, BODIES[COMPLETIONS] | ASKED | {"prompt": prompt, "n": 6})
+    found = [from_npy(choice["routed_experts"]) for choice in reply["choices"]]
+    assert from_int32(reply["sglext"]["routed_experts"]) == found[0]
+    for rows, ids in zip(found, all_ids(reply), strict=True):
+        assert (rows[:1990], rows[1990:]) == (found[0][:1990], Oracle().experts(ids, 1990))
+
+
+def test_a_request_that_is_aborted_before_it_ran_has_none(moe):
+    moe.ok("/pause_generation", {})
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            pending = pool.submit(moe.ok, "/generate", {"input_ids": PROMPT, "lora_path": "a", **ASKED})
+            moe.wait_for_requests(1)
+            moe.ok("/abort_requests", {})
+        finally:
+            moe.ok("/resume", {})
+    meta = pending.result()["meta_info"]
+    assert (meta["finish_reason"]["type"], "routed_experts" in meta) == ("abort", False)
