@@ -3,7 +3,7 @@
 python -m benchmarks.adapters [--against CHECKOUT]
 
 Each case is a worker in a process of its own. They take turns after every few steps, because a machine's
-speed drifts. `--against` adds the plain case from another checkout of this project, as the one to compare with.
+speed drifts. `--against` adds the plain case from another checkout of this project, to compare with.
 """
 
 import os
@@ -28,7 +28,7 @@ HERE = Path(__file__).parents[1]
 
 
 def take_turns(model, *folders):
-    """A line with a seed starts a batch, an empty one goes on. Each is answered by the seconds, and if busy."""
+    """A line with a seed starts a batch, an empty one goes on. The answer: the seconds, and if it is busy."""
     worker, digests = make_worker(model, cpu_backend(usable_threads()), kv_tokens=8192), []
     for folder in folders:
         worker.attach(adapter := worker.read_adapter(folder))

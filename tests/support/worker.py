@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from logitline_protocol.lines import Beam, Begin, Done, Error, Logprob, Params, PromptLogprob, Token
+from logitline_protocol.lines import Beam, Begin, Done, Error, Experts, Logprob, Params, PromptLogprob, Token
 from logitline_protocol.slot import SlotState
 from logitline_worker.backends.cpu.backend import CpuBackend
 from logitline_worker.checkpoint.checkpoint import Checkpoint
@@ -19,6 +19,7 @@ class Reply:
     tokens: list = field(default_factory=list)
     scores: list = field(default_factory=list)
     prompt_scores: list = field(default_factory=list)
+    experts: list = field(default_factory=list)
     beams: list = field(default_factory=list)  # (score, cumulative, reason, Reply)
     reason: str = ""
     end: Done | Error | None = field(default=None, compare=False)
@@ -32,6 +33,8 @@ class Reply:
                 latest.scores.append(line.scores)
             case PromptLogprob():
                 self.prompt_scores.append(line.scores)
+            case Experts():
+                self.experts.append(line.ids)
             case Beam():
                 self.beams.append((line.score, line.cumulative, line.reason, Reply()))
             case Done() | Error():

@@ -60,6 +60,13 @@ class Cache(Protocol):
         """Nothing in these is needed, so their memory may return to the system. Capacity names the parts."""
 
 
+class RoutedCache(Cache, Protocol):
+    """That of a back end which has the op Route."""
+
+    def experts(self, pages: Sequence[int], positions: range) -> Tensor:
+        """[position, each of the layout's routings in turn], from a sequence's page table."""
+
+
 class Model(Protocol):
     """A graph with its weights on the device, recorded once and run for each step's rows."""
 

@@ -12,7 +12,7 @@ from logitline_protocol.engine import LoadError
 from logitline_worker.backends.fusion import Matmul, fuse
 from logitline_worker.graph import ops
 from logitline_worker.graph.adapters import Site
-from logitline_worker.graph.state import KeyValues, Recurrence
+from logitline_worker.graph.state import KeyValues, Recurrence, Routing
 from logitline_worker.graph.values import Add, Graph, Multiply, Node, Op, Scale, Value
 
 
@@ -25,6 +25,7 @@ class Layout:
     windowed: tuple[KeyValues, ...] = ()  # in a window page, which only the next `window` positions need
     window: int = 0
     recurrences: tuple[Recurrence, ...] = ()  # in a state, which belongs to one position
+    routings: tuple[Routing, ...] = ()  # in the page
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Passes:
 
 def split(graph: Graph, *, frees_windows: bool) -> Passes:
     nodes = fuse(graph)
-    writers = (ops.Store, ops.Convolve, ops.DeltaRule)
+    writers = (ops.Store, ops.Convolve, ops.DeltaRule, ops.Route)
     cut = 1 + max((place for place, node in enumerate(nodes) if isinstance(node.op, writers)), default=0)
     extend, read = nodes[:cut], nodes[cut:]
     made = {node.out.base for node in extend}
@@ -59,6 +60,7 @@ def split(graph: Graph, *, frees_windows: bool) -> Passes:
         windowed=tuple(state for state in states if isinstance(state, KeyValues) and state not in lasting),
         window=max((op.window for _, op in attends if op.state not in lasting), default=0),
         recurrences=tuple(state for state in states if isinstance(state, Recurrence)),
+        routings=tuple(state for state in states if isinstance(state, Routing)),
     )
     return Passes(extend, stashed, read, layout)
 

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from itertools import islice
-from typing import NamedTuple
+from typing import NamedTuple, cast
+
+import torch
 
 from logitline_protocol.engine import LoadError
 from logitline_protocol.lines import Params
-from logitline_worker.backends.interface import FRESH, Backend, Carry, HeldAdapter, Model, Span
+from logitline_worker.backends.interface import FRESH, Backend, Carry, HeldAdapter, Model, RoutedCache, Span
 from logitline_worker.backends.passes import Passes
 from logitline_worker.checkpoint.adapter import Base, digest_of, read_deltas
 from logitline_worker.checkpoint.checkpoint import Checkpoint
@@ -63,6 +65,12 @@ class Runner:
             self._model, self.fingerprint = self._load(passes, weights, decoder)
         self._warm_up()
 
+    @property
+    def routing(self) -> tuple[int, ...]:
+        """The layers and the experts of each, if any layer has them."""
+        routings = self.layout.routings
+        return (self.decoder.num_hidden_layers, routings[0].chosen) if routings else ()
+
     def stage(self, checkpoint: Checkpoint) -> Loaded:
         """Read other weights of the same shape. Where the back end allows, steps go on meanwhile."""
         decoder = read_family(checkpoint.config, self._asked_context)
@@ -106,6 +114,9 @@ class Runner:
             self._cache.copy(plan.copies, plan.window_copies)
         if extended:
             self._model.extend(extended)
+        for work in works:
+            if (first := work.sequence.unrouted) is not None:
+                work.experts = self._experts(work, range(first, work.end + len(work.draft)))
         unanswered = iter(picks)
         batches = (
             (self._model.read(spans), list(islice(unanswered, rows)))
@@ -119,6 +130,16 @@ class Runner:
         stops = sorted(number + 1 for number in free if number + 1 not in free)
         for run in map(range, starts, stops):
             self._cache.give_back(part, run)
+
+    def _experts(self, work: Work, positions: range) -> list[list[int]]:
+        """A dense layer has zeros, as in vLLM and SGLang."""
+        layers = [routing.layer for routing in self.layout.routings]
+        found = cast(RoutedCache, self._cache).experts(
+            [page.number for page in work.sequence.pages], positions
+        )
+        experts = torch.zeros(len(positions), *self.routing, dtype=found.dtype)
+        experts[:, layers] = torch.unflatten(found, 1, (len(layers), -1))
+        return experts.flatten(1).tolist()
 
     def _load(self, passes: Passes, weights: Tensors, decoder: Decoder) -> Loaded:
         with tracking("loading weights") as progress:

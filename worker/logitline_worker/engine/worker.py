@@ -182,6 +182,8 @@ class Worker:
             features.add("stage")
         if self._backend.takes_adapters:
             features.add("adapters")
+        if self._runner.routing:
+            features.add("experts")
         return Ready(
             slots=self._settings.slots,
             ctx=self._runner.context,
@@ -195,6 +197,7 @@ class Worker:
             weight_version=weight_version,
             tokenizer=self._checkpoint.tokenizer_digest,
             end_ids=tuple(self._checkpoint.end_ids),
+            routing=self._runner.routing,
         )
 
     def _open_compiled(self) -> None:

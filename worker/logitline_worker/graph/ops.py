@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from logitline_worker.graph.adapters import Layer
 from logitline_worker.graph.rotary import Rotary
-from logitline_worker.graph.state import KeyValues, Recurrence
+from logitline_worker.graph.state import KeyValues, Recurrence, Routing
 from logitline_worker.graph.values import Op, Value
 from logitline_worker.graph.weight import Weight
 
@@ -99,6 +99,11 @@ class Route(Op):
     chosen: int
     renormalized: bool  # whether the softmax is over the chosen experts alone
     scales: Weight | None = None  # for each expert, a factor on its weight
+    layer: int = 0
+
+    @property
+    def state(self) -> Routing:
+        return Routing(self.layer, self.chosen)
 
     @property
     def width(self) -> int:

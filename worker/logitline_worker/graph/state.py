@@ -19,6 +19,14 @@ class KeyValues:
 
 
 @dataclass(frozen=True)
+class Routing:
+    """The experts that one layer chose for each position, best first. Only those who ask read them."""
+
+    layer: int
+    chosen: int
+
+
+@dataclass(frozen=True)
 class Recurrence:
     """Values that each position replaces. They are zeros before a sequence's first."""
 

@@ -1,6 +1,6 @@
 """A slot that samples one sequence."""
 
-from logitline_protocol.lines import Begin, Logprob, SlotLine, Token
+from logitline_protocol.lines import Begin, Experts, Logprob, SlotLine, Token
 from logitline_worker.jobs.job import Job, ending
 from logitline_worker.sampling.pick import Outcome, Pick, SlotError
 from logitline_worker.sampling.sampler import Sampler
@@ -17,7 +17,7 @@ class Generation(Job):
     def __init__(self, request: Begin, scheduler: Scheduler, sampler: Sampler) -> None:
         super().__init__(request, scheduler, continues=True)
         self._sampler = sampler
-        self._held: list[Token | Logprob] = []
+        self._held: list[Token | Logprob | Experts] = []
         if request.max_new > 1:
             self._first.drafter = Drafter(self._prompt_length + request.max_new)
 
@@ -34,7 +34,11 @@ class Generation(Job):
 
     def last_lines(self) -> list[SlotLine]:
         grammar = self._sampler.grammar
-        return [line for line in self._held if grammar and line.index < grammar.passed]
+        return [line for line in self._held if grammar and self._index_of(line) < grammar.passed]
+
+    def _index_of(self, line: Token | Logprob | Experts) -> int:
+        """Of the token that it belongs to."""
+        return line.position + 1 - self._prompt_length if isinstance(line, Experts) else line.index
 
     def _next_picks(self, work: Work) -> list[Pick]:
         picks = self._sampler.picks(work.sequence.ids, work.draft)
@@ -56,6 +60,7 @@ class Generation(Job):
             if isinstance(picked, SlotError):
                 break
             index, lines = len(ids) - self._prompt_length, self._held if unsure else sure
+            lines += self._experts_before(work, len(ids))
             ids.append(picked.token)
             lines.append(Token(slot, index, picked.token))
             if picked.scores:

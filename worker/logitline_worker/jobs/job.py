@@ -1,6 +1,6 @@
-"""What every slot does: score its prompt if asked, and end exactly once."""
+"""What every slot does: score its prompt and give its experts if asked, and end exactly once."""
 
-from logitline_protocol.lines import Begin, Done, PromptLogprob, Reason, SlotLine
+from logitline_protocol.lines import Begin, Done, Experts, PromptLogprob, Reason, SlotLine
 from logitline_protocol.shared import derived
 from logitline_worker.sampling.pick import Outcome, Pick, Report, SlotError
 from logitline_worker.scheduling.pages import Root
@@ -20,9 +20,13 @@ class Job:
         params = request.params
         self._prompt_length = len(request.ids) - params.resume
         # A resumed output that is complete needs no pages, and may be one id longer than the context.
-        ids = list(request.ids if continues else request.ids[: self._prompt_length])
+        routes_output = (
+            params.resume > 0 and params.experts is not None and params.experts < len(request.ids) - 1
+        )
+        ids = list(request.ids if continues else request.ids[: -1 if routes_output else self._prompt_length])
         root = Root(params.salt, params.adapter)
         self._first = Sequence(request.slot, ids, root, continues, grows=request.max_new - params.resume > 1)
+        self._first.unrouted, self._first.routes_last = params.experts, routes_output
         self._generated = 0
         self.end: Reason | SlotError | None = None
         if params.prompt_logprobs is not None:
@@ -60,6 +64,7 @@ class Job:
                 PromptLogprob(sequence.slot, position, scores)
                 for position, scores in enumerate(found, first + 1)
             ]
+        lines += self._experts_before(work, min(work.end, len(self.request.ids) - 1))
         if work.samples and not self.end:
             return lines + self._advance(work, outcomes[len(work.scored) :])
         self._scheduler.complete(work)
@@ -77,6 +82,13 @@ class Job:
     def done(self, reason: Reason, compiled: int) -> Done:
         cached = min(self._first.cached or 0, self._prompt_length)
         return Done(self.request.slot, reason, self._generated, cached, compiled)
+
+    def _experts_before(self, work: Work, end: int) -> list[Experts]:
+        sequence, first = work.sequence, work.sequence.unrouted
+        if first is None or first >= end:
+            return []
+        due, work.experts, sequence.unrouted = work.experts[: end - first], work.experts[end - first :], end
+        return [Experts(sequence.slot, position, ids) for position, ids in enumerate(due, first)]
 
     def _next_picks(self, work: Work) -> list[Pick]:
         raise NotImplementedError

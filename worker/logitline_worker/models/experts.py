@@ -10,22 +10,22 @@ from logitline_worker.graph.weight import Weight, joined
 COUNT_SPELLINGS = ("num_experts", "num_local_experts")
 
 
-def mixture(
-    x: Value,
-    logits: Value,
-    matrices: tuple[Weight, Weight],
-    activation: Activation,
-    chosen: int,
-    *,
-    renormalized: bool = True,
-    scales: Weight | None = None,
-    up_bias: Weight | None = None,
-    down_bias: Weight | None = None,
+def routed(
+    logits: Value, chosen: int, layer: int, *, renormalized: bool = True, scales: Weight | None = None
 ) -> Value:
     if chosen > logits.width:
         raise LoadError(f"config.json sets num_experts_per_tok to {chosen}, but has {logits.width} experts")
-    route = apply(Route(logits, chosen, renormalized, scales))
-    return apply(Experts(x, route, activation, *matrices, up_bias, down_bias))
+    return apply(Route(logits, chosen, renormalized, scales, layer))
+
+
+def mixture(
+    x: Value,
+    route: Value,
+    matrices: tuple[Weight, Weight],
+    activation: Activation,
+    biases: tuple[Weight | None, Weight | None] = (None, None),
+) -> Value:
+    return apply(Experts(x, route, activation, *matrices, *biases))
 
 
 def expert_matrices(

@@ -33,6 +33,7 @@ class Work:
     scored: range  # positions whose logits are read for prompt logprobs
     samples: bool  # whether the logits of the last position, and of the draft's, are read
     draft: list[int] = field(default_factory=list)
+    experts: list[list[int]] = field(default_factory=list)  # once it has run, from `unrouted` on
 
 
 @dataclass(slots=True)

@@ -19,6 +19,8 @@ class Sequence:
     unscored: range = range(0)  # positions whose logits are still wanted for prompt logprobs
     question: object = None  # what is asked of those logits, if the answers are worth keeping
     drafter: Drafter | None = None
+    unrouted: int | None = None  # the first position whose experts are still wanted
+    routes_last: bool = False  # whether those of the last id are among them, though its logits are not
 
     pages: list[Page] = field(default_factory=list)
     stored: int = 0  # positions that are in the pages
@@ -42,7 +44,7 @@ class Sequence:
     @property
     def wanted(self) -> int:
         """Positions to compute. A sequence that is only scored has no use for its last one."""
-        return len(self.ids) if self.continues else len(self.ids) - 1
+        return len(self.ids) if self.continues or self.routes_last else len(self.ids) - 1
 
     @property
     def settled(self) -> int:

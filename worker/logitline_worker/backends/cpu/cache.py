@@ -1,10 +1,11 @@
-"""Where the CPU keeps keys, values, stashed values and recurrences, all in float32."""
+"""Where the CPU keeps keys, values, stashed values, routings and recurrences, all in float32."""
 
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from logitline_worker.backends.cpu.memory import release, reserve
@@ -12,7 +13,7 @@ from logitline_worker.backends.cpu.simd import LANES
 from logitline_worker.backends.cpu.tile import PANEL
 from logitline_worker.backends.interface import Capacity, PageCopy
 from logitline_worker.backends.passes import Layout
-from logitline_worker.graph.state import PAGE_SIZE, KeyValues, Recurrence
+from logitline_worker.graph.state import PAGE_SIZE, KeyValues, Recurrence, Routing
 
 _SPREAD_FLOATS = 1024
 
@@ -29,8 +30,9 @@ def _sizes(layout: Layout) -> dict[str, dict[object, int]]:
         return {state: 2 * state.heads * head_floats(state) for state in states}
 
     stashes = {place: PAGE_SIZE * (width + -width % LANES) for place, width in enumerate(layout.stashed)}
+    routings = {Routing: PAGE_SIZE * sum(routing.chosen for routing in layout.routings)}
     return {
-        "pages": of(layout.paged) | stashes,
+        "pages": of(layout.paged) | stashes | routings,
         "window_pages": of(layout.windowed),
         "states": {state: state.size + -state.size % LANES for state in layout.recurrences},
     }
@@ -63,10 +65,24 @@ class CpuCache:
             )
             for (thing, floats), end in zip(sizes.items(), accumulate(sizes.values()), strict=True):
                 self._places[thing] = units[:, end - floats : end]
+        # A position's routings lie together, since they are read together.
+        self._routed = self._places[Routing].reshape(capacity.pages, PAGE_SIZE, -1)
 
     def __getitem__(self, thing: KeyValues | Recurrence | int) -> NDArray[np.float32]:
         """[page or state, its floats for that thing]"""
         return self._places[thing]
+
+    def routed(self, routing: Routing) -> NDArray[np.float32]:
+        """[page, position, choice]"""
+        routings = self.layout.routings
+        start = sum(each.chosen for each in routings[: routings.index(routing)])
+        return self._routed[:, :, start : start + routing.chosen]
+
+    def experts(self, pages: Sequence[int], positions: range) -> torch.Tensor:
+        found = self._routed[
+            [pages[at // PAGE_SIZE] for at in positions], [at % PAGE_SIZE for at in positions]
+        ]
+        return torch.from_numpy(found).long()
 
     def copy(self, pages: Sequence[PageCopy], window_pages: Sequence[PageCopy] = ()) -> None:
         for units, copies in (self.units["pages"], pages), (self.units["window_pages"], window_pages):

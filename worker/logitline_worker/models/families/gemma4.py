@@ -13,7 +13,7 @@ from logitline_worker.graph.values import Graph, Value, apply
 from logitline_worker.graph.weight import Weight
 from logitline_worker.models import blocks
 from logitline_worker.models.decoder import Decoder
-from logitline_worker.models.experts import mixture
+from logitline_worker.models.experts import mixture, routed
 from logitline_worker.models.families.gemma2 import Gemma2
 from logitline_worker.models.options import Count, Layers, Positive, Window
 from logitline_worker.models.rope import of_layer_type
@@ -150,18 +150,18 @@ class Gemma4(Gemma2, kw_only=True):
         if not self.enable_moe_block:
             return dense
         dense = self.norm(dense, weights / "post_feedforward_layernorm_1")
-        return dense + self.norm(self._experts(x, weights), weights / "post_feedforward_layernorm_2")
+        return dense + self.norm(self._experts(x, weights, number), weights / "post_feedforward_layernorm_2")
 
-    def _experts(self, x: Value, weights: Tensors) -> Value:
+    def _experts(self, x: Value, weights: Tensors, number: int) -> Value:
         assert self.num_experts and self.top_k_experts and self.moe_intermediate_size
         count, width, router = self.num_experts, self.moe_intermediate_size, weights / "router"
         normed = apply(Norm(x, x.width, self.rms_norm_eps, router.take("scale", x.width)))
         logits = blocks.linear(normed * blocks.inverse_root(x.width), router, proj=count)
-        scales = router.take("per_expert_scale", count)
+        route = routed(logits, self.top_k_experts, number, scales=router.take("per_expert_scale", count))
         up = weights.take("experts.gate_up_proj", count, 2 * width, x.width)
         down = weights.take("experts.down_proj", count, x.width, width)
         fed = self.norm(x, weights / "pre_feedforward_layernorm_2")
-        return mixture(fed, logits, (up, down), self.activation, self.top_k_experts, scales=scales)
+        return mixture(fed, route, (up, down), self.activation)
 
     def _input_weights(self, weights: Tensors) -> list[tuple[Weight, Weight, Weight]]:
         """For each layer: its own embedding, its projection of the usual one, and the norm of that."""

@@ -13,7 +13,7 @@ from logitline_worker.graph.values import Value
 from logitline_worker.graph.weight import Mxfp4, Weight
 from logitline_worker.models import blocks
 from logitline_worker.models.decoder import Sliding
-from logitline_worker.models.experts import COUNT_SPELLINGS, mixture
+from logitline_worker.models.experts import COUNT_SPELLINGS, mixture, routed
 from logitline_worker.models.options import Count, Positive, Window
 
 _YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
@@ -70,15 +70,12 @@ class GptOss(Sliding, kw_only=True):
         weights, count, width = layer_weights / "mlp.experts", self.experts, self.intermediate_size
         up = self._matrix(weights, "gate_up_proj", 2 * width, x.width, interleaved=True)
         down = self._matrix(weights, "down_proj", x.width, width, interleaved=False)
-        return mixture(
-            x,
-            blocks.linear(x, layer_weights / "mlp", router=count),
-            (up, down),
-            self.activation,
-            self.num_experts_per_tok,
-            up_bias=weights.take("gate_up_proj_bias", count, 2 * width).changed(_gates_first),
-            down_bias=weights.take("down_proj_bias", count, x.width),
+        route = routed(
+            blocks.linear(x, layer_weights / "mlp", router=count), self.num_experts_per_tok, number
         )
+        up_bias = weights.take("gate_up_proj_bias", count, 2 * width).changed(_gates_first)
+        biases = up_bias, weights.take("down_proj_bias", count, x.width)
+        return mixture(x, route, (up, down), self.activation, biases)
 
     def _matrix(self, weights: Tensors, name: str, outputs: int, inputs: int, *, interleaved: bool) -> Weight:
         ordered = _gates_first if interleaved else Tensor.contiguous

@@ -3,7 +3,7 @@
 from logitline_worker.checkpoint.tensors import Tensors
 from logitline_worker.graph.values import Value
 from logitline_worker.models import blocks
-from logitline_worker.models.experts import mixture
+from logitline_worker.models.experts import mixture, routed
 from logitline_worker.models.families.granite import Granite
 from logitline_worker.models.options import Count
 
@@ -34,8 +34,8 @@ class GraniteMoe(Granite, kw_only=True):
         )
         up = weights.take("input_linear.weight", count, 2 * width, x.width)
         down = weights.take("output_linear.weight", count, x.width, width)
-        logits = blocks.linear(x, weights / "router", layer=count)
-        return mixture(x, logits, (up, down), self.activation, self.num_experts_per_tok)
+        route = routed(blocks.linear(x, weights / "router", layer=count), self.num_experts_per_tok, number)
+        return mixture(x, route, (up, down), self.activation)
 
 
 FAMILY = GraniteMoe

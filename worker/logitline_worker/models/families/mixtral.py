@@ -5,7 +5,7 @@ from typing import Any
 from logitline_worker.checkpoint.tensors import Tensors
 from logitline_worker.graph.values import Value
 from logitline_worker.models import blocks
-from logitline_worker.models.experts import COUNT_SPELLINGS, expert_matrices, mixture
+from logitline_worker.models.experts import COUNT_SPELLINGS, expert_matrices, mixture, routed
 from logitline_worker.models.families.mistral import Mistral
 from logitline_worker.models.options import Count, Window
 
@@ -38,8 +38,8 @@ class Mixtral(Mistral, kw_only=True):
     def mlp(self, x: Value, layer_weights: Tensors, number: int) -> Value:
         weights, sizes = layer_weights / "block_sparse_moe", (self.experts, x.width, self.intermediate_size)
         matrices = expert_matrices(weights / "experts", *sizes, names=("w1", "w3", "w2"))
-        logits = blocks.linear(x, weights, gate=self.experts)
-        return mixture(x, logits, matrices, self.activation, self.num_experts_per_tok)
+        route = routed(blocks.linear(x, weights, gate=self.experts), self.num_experts_per_tok, number)
+        return mixture(x, route, matrices, self.activation)
 
 
 FAMILY = Mixtral

@@ -4,7 +4,7 @@ from logitline_worker.checkpoint.tensors import Tensors
 from logitline_worker.graph.ops import Activate, Activation
 from logitline_worker.graph.values import Value, apply
 from logitline_worker.models import blocks
-from logitline_worker.models.experts import expert_matrices, mixture
+from logitline_worker.models.experts import expert_matrices, mixture, routed
 from logitline_worker.models.families.qwen3_5 import Qwen35
 from logitline_worker.models.options import Count
 
@@ -25,11 +25,11 @@ class Qwen35Moe(Qwen35, kw_only=True):
         weights, activation = layer_weights / "mlp", self.activation
         logits, opening = blocks.linears(x, weights, gate=self.num_experts, shared_expert_gate=1)
         matrices = expert_matrices(weights / "experts", self.num_experts, x.width, self.moe_intermediate_size)
-        routed = mixture(x, logits, matrices, activation, self.num_experts_per_tok)
+        mixed = mixture(x, routed(logits, self.num_experts_per_tok, number), matrices, activation)
         shared = blocks.gated_mlp(
             x, weights / "shared_expert", self.shared_expert_intermediate_size, activation
         )
-        return routed + shared * apply(Activate(opening, Activation("sigmoid")))
+        return mixed + shared * apply(Activate(opening, Activation("sigmoid")))
 
 
 FAMILY = Qwen35Moe

@@ -5,7 +5,7 @@ from typing import Any
 from logitline_worker.checkpoint.tensors import Tensors
 from logitline_worker.graph.values import Value
 from logitline_worker.models import blocks
-from logitline_worker.models.experts import COUNT_SPELLINGS, expert_matrices, mixture
+from logitline_worker.models.experts import COUNT_SPELLINGS, expert_matrices, mixture, routed
 from logitline_worker.models.families.qwen3 import Qwen3
 from logitline_worker.models.options import Count
 
@@ -40,8 +40,8 @@ class Qwen3Moe(Qwen3, kw_only=True):
             return super().mlp(x, layer_weights, number)
         matrices = expert_matrices(layer_weights / "mlp.experts", count, x.width, self.moe_intermediate_size)
         logits = blocks.linear(x, layer_weights / "mlp", gate=count)
-        chosen = self.num_experts_per_tok
-        return mixture(x, logits, matrices, self.activation, chosen, renormalized=self.norm_topk_prob)
+        route = routed(logits, self.num_experts_per_tok, number, renormalized=self.norm_topk_prob)
+        return mixture(x, route, matrices, self.activation)
 
 
 FAMILY = Qwen3Moe

@@ -9,7 +9,7 @@ import math
 from logitline_worker.backends.cpu.kernel import Kernel, job_type
 from logitline_worker.backends.cpu.maths import exp
 from logitline_worker.backends.cpu.program import Program
-from logitline_worker.backends.cpu.rows import rows_of_group
+from logitline_worker.backends.cpu.rows import page_of, rows_of_group
 from logitline_worker.backends.cpu.simd import (
     LANES,
     Pointer,
@@ -17,6 +17,7 @@ from logitline_worker.backends.cpu.simd import (
     float32,
     floats,
     inline,
+    int32s,
     lane_numbers,
     lane_sum,
     load,
@@ -25,12 +26,13 @@ from logitline_worker.backends.cpu.simd import (
     where,
 )
 from logitline_worker.graph.ops import Route
+from logitline_worker.graph.state import PAGE_SIZE
 from logitline_worker.graph.values import Value
 
 
 @inline
-def _choose(job: Record, logits: Pointer, taken: Pointer) -> float:
-    """Mark the best experts, and return the highest logit. Whatever NaN compares as, enough are marked."""
+def _choose(job: Record, logits: Pointer, taken: Pointer, kept: Pointer) -> float:
+    """Mark and keep the best experts, and return the highest logit. Even with NaN, enough are marked."""
     for expert in range(job.experts):
         taken[expert] = 0
     highest = logits[0]
@@ -39,7 +41,7 @@ def _choose(job: Record, logits: Pointer, taken: Pointer) -> float:
         for expert in range(job.experts):
             if taken[expert] == 0 and (best < 0 or logits[expert] > its_logit):
                 best, its_logit = expert, logits[expert]
-        taken[best] = 1
+        taken[best], kept[turn] = 1, best
         if turn == 0:
             highest = its_logit
     return highest  # type: ignore[no-any-return]
@@ -49,7 +51,12 @@ def route(job: Record, rows: Record, item: int, scratch: Pointer) -> None:
     taken, powers = scratch, scratch + job.experts
     for row in rows_of_group(rows, item):
         logits, out = floats(job.logits) + row * job.logits_stride, floats(job.out) + row * job.out_stride
-        highest, totals = _choose(job, logits, taken), splat(0.0)
+        position = int32s(rows.positions)[row]
+        page = floats(job.kept) + page_of(rows, rows.tables, row, position) * job.kept_stride
+        highest, totals = (
+            _choose(job, logits, taken, page + position % PAGE_SIZE * job.position_stride),
+            splat(0.0),
+        )
         for first in range(0, job.experts, LANES):
             power = where(lane_numbers(first) < job.experts, exp(load(logits + first) - highest), 0.0)
             store(powers + first, power)
@@ -68,11 +75,18 @@ def route(job: Record, rows: Record, item: int, scratch: Pointer) -> None:
             out[job.chosen + place] = weight * floats(job.scales)[expert] if job.scales else weight
 
 
-_ROUTE = Kernel(route, job_type("experts chosen renormalized scales logits logits_stride out out_stride"))
+_ROUTE = Kernel(
+    route,
+    job_type(
+        "experts chosen renormalized scales logits logits_stride out out_stride "
+        "kept kept_stride position_stride"
+    ),
+)
 
 
 def _record(program: Program, op: Route, out: Value) -> None:
     program.holdings.team.reserve_scratch(2 * op.logits.width + LANES)
+    kept = program.holdings.cache.routed(op.state)
     program.add(
         _ROUTE,
         "groups",
@@ -83,6 +97,8 @@ def _record(program: Program, op: Route, out: Value) -> None:
         scales=program.holdings.constant(op.scales),
         logits=program[op.logits],
         out=program[out],
+        kept=kept,
+        position_stride=kept.strides[1] // kept.itemsize,
     )
 
 
