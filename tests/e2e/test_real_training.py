@@ -1,15 +1,17 @@
 """Adapters, updates in the middle of a reply and routed experts, on real workers with a tiny model."""
 
+import base64
 import os
 import signal
 
+import numpy
 import pytest
 
 from tests.support.adapters import write_adapter
 from tests.support.api import Client
 from tests.support.server import serve
 from tests.support.tiny_model import write_tiny_model
-from tests.support.training import TOKENS, output_logprobs, running
+from tests.support.training import TOKENS, from_npy, output_logprobs, running
 
 FAMILY = "qwen3_moe"
 PROMPT = list(range(10, 80))
@@ -91,3 +93,16 @@ def test_a_broken_adapter_is_refused_with_the_workers_reason(api, folder, tmp_pa
     error = api.error("/load_lora_adapter", {"lora_name": "other", "lora_path": str(tmp_path)})
     assert (error["param"], "dora" in error["message"].lower()) == ("lora_path", True)
     assert api.ok("/v1/models/other")["root"] == str(folder / "other")
+
+
+def test_the_experts_of_a_reply_are_those_of_its_rescoring_with_and_without_a_cache(api):
+    asked = {"return_routed_experts": True, "model": "other"}
+    reply = generate(api, **asked)
+    ids, experts = PROMPT + reply["output_ids"], base64.b64decode(reply["meta_info"]["routed_experts"])
+    for salt in "", "cold":
+        sampling = {"max_tokens": 0, "cache_salt": salt, "routed_experts_prompt_start": 3}
+        scored = api.ok(TOKENS, {"token_ids": ids, "sampling_params": sampling, **asked})
+        assert (scored["usage"]["prompt_tokens_details"]["cached_tokens"] == 0) == bool(salt)
+        rows = numpy.array(from_npy(scored["choices"][0]["routed_experts"]), "<i4")
+        assert len(rows) == len(ids) - 1 - 3 and len(numpy.unique(rows, axis=0)) > 1
+        assert rows.tobytes() == experts[3 * rows[0].nbytes :]
