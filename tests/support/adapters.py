@@ -14,12 +14,13 @@ from logitline_worker.models.registry import build, read_family
 
 
 def linear_layers(model):
-    """The outputs and inputs of each."""
+    """The outputs and inputs of each. An expert has three."""
     checkpoint = Checkpoint(str(model), print)
     decoder = read_family(checkpoint.config)
     with checkpoint.tensors(decoder.tensor_name) as weights:
         sites = split(build(decoder, weights), frees_windows=True).sites
-    return {layer.name: (layer.outputs, site.inputs) for site in sites for layer in site.layers}
+    layers = {layer.name: (layer.outputs, site.inputs) for site in sites for layer in site.layers}
+    return {name: shape for name, shape in layers.items() if not re.search(r"experts\.\d+\.gate_up", name)}
 
 
 def write_adapter(folder, model, *, seed=0, rank=4, dtype=torch.float32, only="", strength=0.3, **options):

@@ -1,6 +1,7 @@
 """Adapters mean what they do in PEFT, and those that would not are refused."""
 
 import random
+import re
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from tests.worker.models.test_multimodal import save_multimodal
 
 TOLERANCE = 2e-4
 PROMPT = random.Random(0).choices(range(VOCABULARY), k=70)
+ROUTERS_AND_EXPERTS = r"\.((gate|router)\.weight|experts\.(gate_up|down)_proj)$"
 WEIGHTS = "adapter_model.safetensors"
 QUERIES = "base_model.model.model.layers.0.self_attn.q_proj"
 
@@ -39,14 +41,15 @@ def test_every_linear_layer_of_every_family_agrees_with_peft(tmp_path, family):
     model = write_tiny_model(tmp_path / "base", family)
     oracle = load_oracle(model)
     linear = [name for name, module in oracle.named_modules() if isinstance(module, torch.nn.Linear | Conv1D)]
-    linear = [name for name in linear if family != "qwen3_moe" or "attn" in name]
+    bare = [name for name, _ in oracle.named_parameters() if re.search(ROUTERS_AND_EXPERTS, name)]
     config = LoraConfig(
         r=5,
         lora_alpha=7,
         target_modules="|".join(name for name in linear if "." in name),
+        target_parameters=[name for name in bare if name.removesuffix(".weight") not in linear] or None,
         use_rslora=len(family) % 2 == 0,
         rank_pattern={"k_proj|in_proj_a|c_attn": 19, r"1\.mlp\.\w+": 2},
-        alpha_pattern={"o_proj|dense": 2.5},
+        alpha_pattern={"o_proj|dense|experts.down_proj|gate.weight": 2.5},
         fan_in_fan_out=family == "gpt2",
     )
     assert_agrees(make_worker(model), train_at_random(get_peft_model(oracle, config)), tmp_path / "adapter")
@@ -71,6 +74,25 @@ def test_an_adapter_of_a_multimodal_model_gives_its_text_part(tmp_path):
     trained = train_at_random(get_peft_model(whole, LoraConfig(target_modules=["q_proj", "down_proj"])))
     assert_agrees(make_worker(model), trained, tmp_path / "adapter")
     assert any("vision" in name for name in load_file(tmp_path / "adapter" / WEIGHTS))
+
+
+def test_experts_with_tensors_of_their_own_equal_the_stacked_form(tmp_path):
+    """The first is how PEFT saved them before transformers 5, here with Mixtral's names."""
+    model = write_tiny_model(tmp_path, "mixtral")
+    apart, stacked = (write_adapter(tmp_path / name, model, only="experts.*down") for name in "ab")
+    rewrite(apart, lambda tensors: {name.replace("down_proj", "w2"): each for name, each in tensors.items()})
+
+    def stack(tensors):
+        for first in [name for name in tensors if ".experts.0." in name]:
+            each = [tensors.pop(first.replace("experts.0", f"experts.{n}")) for n in range(5)]
+            whole = torch.cat(each) if "lora_A" in first else torch.stack(each, -1).flatten(1)
+            tensors[first.replace("block_sparse_moe.experts.0.down_proj", "mlp.experts")] = whole
+        return tensors
+
+    worker = make_worker(model)
+    assert attach(worker, apart) == worker.read_adapter(str(rewrite(stacked, stack))).digest
+    with pytest.raises(LoadError, match="does not fit 3 experts"):
+        make_worker(write_tiny_model(tmp_path, "mixtral", num_experts=3)).read_adapter(str(stacked))
 
 
 def rewrite(folder, change):
@@ -130,7 +152,6 @@ def test_a_config_that_is_not_plain_lora_is_refused_by_name(worker, tiny, tmp_pa
         (f"{QUERIES}.base_layer.bias", torch.ones(96), "base_layer.bias"),
         ("base_model.model.lm_head.lora_A.weight", torch.ones(4, 96), "the head"),
         ("base_model.model.model.embed_tokens.lora_embedding_A", torch.ones(4, VOCABULARY), "the embedding"),
-        (f"{QUERIES}.lora_A.default.weight", torch.ones(4, 96), "two names"),
         (f"{QUERIES}.lora_A.weight", torch.full((4, 96), torch.inf), "NaN or infinity"),
         (f"{QUERIES}.lora_A.weight", torch.ones(4, 96, dtype=torch.int8), "int8"),
         (f"{QUERIES}.lora_A.weight", torch.ones(0), "not a matrix"),
@@ -148,7 +169,7 @@ def test_a_tensor_that_is_not_plain_lora_is_refused_by_name(worker, tiny, tmp_pa
 @pytest.mark.parametrize(
     ("other", "named"),
     [
-        ({"hidden_size": 80}, "80 inputs"),
+        ({"hidden_size": 80}, "80 outputs"),
         ({"num_hidden_layers": 3}, "no linear layer 'model.layers.2"),
         ({"num_hidden_layers": 1}, "lacks model.layers.1"),
         ({"family": "gpt2"}, "no linear layer 'h.0"),

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from dataclasses import dataclass, replace
-from itertools import count
 from typing import NamedTuple, TypeVar
 
 from logitline_worker.graph import ops
@@ -22,11 +21,16 @@ class Matmul(ops.Linear):
     activation: ops.Activation | None = None
     gated: bool = False
     onto: Value | None = None  # is added last
-    site: int = -1  # its number among those that have layers
+    site: int = -1  # its number among the matrices that have layers
 
     @property
     def width(self) -> int:
         return super().width // (1 + self.gated)
+
+
+@dataclass(frozen=True)
+class Mixture(ops.Experts):
+    site: int = -1  # that of its first matrix
 
 
 class HeadChanges(NamedTuple):
@@ -47,7 +51,7 @@ class AttendHeads(ops.Attend):
 
 
 def fuse(graph: Graph) -> list[Node]:
-    """The same values, with every Embed, Linear, Store and Attend in its fused form."""
+    """The same values, with every Embed, Linear, Experts, Store and Attend in its fused form."""
     fusion = _Fusion(graph)
     for op, out in graph.nodes:
         fusion.nodes[out.base] = Node(fusion.fused(op), out)
@@ -58,14 +62,16 @@ class _Fusion:
     def __init__(self, graph: Graph) -> None:
         self.nodes: dict[int, Node] = {}
         self._readers = Counter(value.base for node in graph.nodes for value in node.op.inputs)
-        self._sites = count()
+        self._sites = 0
 
     def fused(self, op: Op) -> Op:
         match op:
             case ops.Embed():
                 return Lookup(**vars(op))
             case ops.Linear():
-                return Matmul(**vars(op), site=next(self._sites) if op.layers else -1)
+                return Matmul(**vars(op), site=self._next_sites(int(bool(op.layers))))
+            case ops.Experts():
+                return Mixture(**vars(op), site=self._next_sites(len(op.layers)))
             case ops.Activate(x, activation, gated):
                 if (matmul := self._maker(x, Matmul)) and not (matmul.activation or matmul.onto):
                     del self.nodes[x.base]
@@ -82,6 +88,10 @@ class _Fusion:
                 queries, changes = self._head_changes(queries, state.head_size)
                 return replace(AttendHeads(**vars(op)), queries=queries, changes=changes)
         return op
+
+    def _next_sites(self, count: int) -> int:
+        first, self._sites = self._sites, self._sites + count
+        return first if count else -1
 
     def _head_changes(self, x: Value, size: int) -> tuple[Value, HeadChanges]:
         changes = HeadChanges()

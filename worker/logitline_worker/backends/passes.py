@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
 
 from logitline_protocol.engine import LoadError
-from logitline_worker.backends.fusion import Matmul, fuse
+from logitline_worker.backends.fusion import Matmul, Mixture, fuse
 from logitline_worker.graph import ops
 from logitline_worker.graph.adapters import Site
 from logitline_worker.graph.state import KeyValues, Recurrence, Routing
@@ -37,8 +37,16 @@ class Passes:
 
     @property
     def sites(self) -> list[Site]:
-        found = {op.site: op for op, _ in (*self.extend, *self.read) if isinstance(op, Matmul) and op.layers}
-        return [Site(op.layers, op.x.width, op.weight.shape[0], op.gated) for _, op in sorted(found.items())]
+        found = {}
+        for op, _ in *self.extend, *self.read:
+            if isinstance(op, Matmul) and op.layers:
+                found[op.site] = Site(op.layers, op.x.width, op.weight.shape[0], op.gated)
+            elif isinstance(op, Mixture):
+                for number, layers in enumerate(op.layers):
+                    gated = number < op.up.shape[0]
+                    outputs, inputs = (op.up if gated else op.down).shape[1:]
+                    found[op.site + number] = Site(layers, inputs, outputs, gated)
+        return [found[number] for number in range(len(found))]
 
 
 def split(graph: Graph, *, frees_windows: bool) -> Passes:

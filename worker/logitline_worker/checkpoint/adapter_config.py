@@ -42,7 +42,6 @@ _MEANINGS = {
     "bias": "trained biases",
     "lora_bias": "trained biases",
     "modules_to_save": "whole trained modules",
-    "target_parameters": "adapters on experts or other bare parameters",
     "init_lora_weights": "a start that changes the base's weights",
 }
 # What copies of a model on the hub add to its name. QLoRA trains on them for use on the original.
@@ -56,17 +55,18 @@ class AdapterConfig(Struct):
     rank_pattern: dict[str, _Rank] | None = None
     alpha_pattern: dict[str, float] | None = None
     target_modules: list[str] | str | None = None
+    target_parameters: list[str] | None = None
     exclude_modules: list[str] | str | None = None
     layers_to_transform: list[int] | int | None = None
     base_model_name_or_path: str | None = None
 
     def rank(self, module: str) -> int:
         """`module` has the name that the trainer gave it."""
-        return _by_pattern(self.rank_pattern, module, self.r)
+        return _by_pattern(self.rank_pattern, self._target(module), self.r)
 
     def scale(self, module: str) -> float:
         rank = self.rank(module)
-        alpha = _by_pattern(self.alpha_pattern, module, self.lora_alpha)
+        alpha = _by_pattern(self.alpha_pattern, self._target(module), self.lora_alpha)
         return alpha / (math.sqrt(rank) if self.use_rslora else rank)
 
     @property
@@ -79,6 +79,15 @@ class AdapterConfig(Struct):
         """Only names on the hub can tell: a folder may hold anything. Mirrors differ in their owner."""
         trained, served = _hub_name(self.base_model_name_or_path or ""), _hub_name(model)
         return bool(trained and served) and not (trained.endswith(served) or served.endswith(trained))
+
+    def _target(self, module: str) -> str:
+        """What patterns are held against. A router is adapted as a parameter, and saved as a module."""
+        weight = f"{module}.weight"
+        return (
+            weight
+            if any(f".{weight}".endswith(f".{each}") for each in self.target_parameters or ())
+            else module
+        )
 
 
 def read_config(files: Files) -> AdapterConfig:

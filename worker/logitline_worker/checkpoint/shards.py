@@ -22,21 +22,37 @@ class _Index(msgspec.Struct):
 
 
 class Shards:
-    def __init__(
-        self,
-        files: Files,
-        report: Callable[[str], None],
-        names: tuple[str, str] = ("model.safetensors", "pytorch_model.bin"),
-    ) -> None:
-        paths, reader = _find(files, report, names)
+    def __init__(self, files: Files, report: Callable[[str], None]) -> None:
+        paths, reader = _find(files, report, ("model.safetensors", "pytorch_model.bin"))
         self._stamps = {path: _stamp(path) for path in paths}
         self.tensors = {name: saved for path in paths for name, saved in reader(path).items()}
 
     def check_unchanged(self) -> None:
-        """A trainer may rewrite a file at any point of a load, which then mixes two versions."""
         for path, stamp in self._stamps.items():
-            if _stamp(path) != stamp:
-                raise LoadError(f"{path} was rewritten while it was read")
+            _check_unchanged(path, stamp)
+
+
+def read_whole(
+    files: Files, report: Callable[[str], None], names: tuple[str, str]
+) -> dict[str, torch.Tensor]:
+    """Copies of many small tensors, from the file of safetensors or else the pickled one of these names."""
+    paths, reader = _find(files, report, names)
+    tensors: dict[str, torch.Tensor] = {}
+    for path in paths:
+        stamp = _stamp(path)
+        if reader is _safetensors:
+            with _opened(path) as shard:
+                tensors |= {name: shard.get_tensor(name).clone() for name in shard.keys()}  # noqa: SIM118 (no dict)
+        else:
+            tensors |= {name: saved.read() for name, saved in reader(path).items()}
+        _check_unchanged(path, stamp)
+    return tensors
+
+
+def _check_unchanged(path: Path, stamp: tuple[int, int, int]) -> None:
+    """A trainer may rewrite a file at any point of a load, which then mixes two versions."""
+    if _stamp(path) != stamp:
+        raise LoadError(f"{path} was rewritten while it was read")
 
 
 def _find(

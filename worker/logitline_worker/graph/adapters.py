@@ -5,20 +5,20 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-Arrangement = Callable[[Tensor], Tensor]  # from a row for each of a layer's outputs, to its rows in an op
+Arrangement = Callable[[Tensor], Tensor]  # from a row for each of a layer's outputs, to its rows in a matrix
 
 
 class Layer(NamedTuple):
-    """A linear layer as a trainer knows it, within a Linear op that may join several."""
+    """A linear layer as a trainer knows it, within a matrix that may join several."""
 
     name: str
     outputs: int
-    start: int = 0  # the op's first output that it gives
+    start: int = 0  # the matrix's first output that it gives
     arranged: Arrangement = Tensor.contiguous
 
 
 class Site(NamedTuple):
-    """A Linear op that has layers. Weights that may replace each other have the same sites, in one order."""
+    """A matrix that has layers. Weights that may replace each other have the same sites, in one order."""
 
     layers: tuple[Layer, ...]
     inputs: int

@@ -121,6 +121,9 @@ class Experts(Op):
     down: Weight  # [experts, outputs, gates]
     up_bias: Weight | None = None
     down_bias: Weight | None = None
+    layers: tuple[
+        tuple[Layer, ...], ...
+    ] = ()  # as a Linear's: of each expert's up, and then of each one's down
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,10 @@
 """Mixtures of experts: what their configs have in common, and their block."""
 
+from torch import Tensor
+
 from logitline_protocol.engine import LoadError
 from logitline_worker.checkpoint.tensors import Tensors
+from logitline_worker.graph.adapters import Arrangement, Layer
 from logitline_worker.graph.ops import Activation, Experts, Route
 from logitline_worker.graph.values import Value, apply
 from logitline_worker.graph.weight import Weight, joined
@@ -21,11 +24,26 @@ def routed(
 def mixture(
     x: Value,
     route: Value,
+    weights: Tensors,
     matrices: tuple[Weight, Weight],
     activation: Activation,
+    *,
     biases: tuple[Weight | None, Weight | None] = (None, None),
+    gates_first: Arrangement = Tensor.contiguous,
 ) -> Value:
-    return apply(Experts(x, route, activation, *matrices, *biases))
+    """`weights` names the experts, and `gates_first` is for a gate_up_proj that has another order."""
+    count, hidden, width = matrices[1].shape
+    names = [weights.full_name(str(expert)) for expert in range(count)]
+    ups = (
+        (
+            Layer(f"{name}.gate_up_proj", 2 * width, 0, gates_first),
+            Layer(f"{name}.gate_proj", width),
+            Layer(f"{name}.up_proj", width, width),
+        )
+        for name in names
+    )
+    downs = ((Layer(f"{name}.down_proj", hidden),) for name in names)
+    return apply(Experts(x, route, activation, *matrices, *biases, (*ups, *downs)))
 
 
 def expert_matrices(

@@ -22,8 +22,8 @@ from torch.nn.functional import pad
 from logitline_worker.backends.cpu.held import HELD_ROWS, STREAM_AHEAD, held_sums, is_held
 from logitline_worker.backends.cpu.kernel import Kernel, job_type, pack
 from logitline_worker.backends.cpu.memory import CACHE_LINE, address, allocate
-from logitline_worker.backends.cpu.program import interleaved
-from logitline_worker.backends.cpu.rows import PIECE
+from logitline_worker.backends.cpu.program import Program, interleaved
+from logitline_worker.backends.cpu.rows import PIECE, ROW_GROUP
 from logitline_worker.backends.cpu.simd import (
     LANES,
     Pointer,
@@ -44,7 +44,7 @@ from logitline_worker.backends.cpu.weights import high_outputs, low_outputs
 from logitline_worker.graph.adapters import Delta, Site
 
 # Of one site. `vectors` counts its latents, and `starts` has the first that each 16 outputs read.
-_DELTAS = job_type("vectors depth step_bytes down up scales starts")
+DELTAS = job_type("vectors depth step_bytes down up scales starts")
 _WORDS = CACHE_LINE  # the bytes of a step in bfloat16
 
 
@@ -54,7 +54,7 @@ class CpuAdapter:
         sizes = (array.nbytes + CACHE_LINE for own in arrays for array in own.values())
         # One block, which huge pages can back and which goes back to the system as a whole.
         rest = self._block = allocate((sum(sizes),), np.uint8, huge=True)
-        self._table = np.zeros(len(sites), _DELTAS)
+        self._table = np.zeros(len(sites), DELTAS)
         for number, own in enumerate(arrays):
             for name, array in own.items():
                 own[name] = rest[: array.nbytes].view(array.dtype).reshape(array.shape)
@@ -62,7 +62,7 @@ class CpuAdapter:
             if own:
                 down, up = own["down"], own["up"]
                 sizes_there = {"vectors": len(down), "depth": up.shape[1], "step_bytes": up[0, 0].nbytes}
-                self._table[number] = pack(_DELTAS, **own, **sizes_there)[0]
+                self._table[number] = pack(DELTAS, **own, **sizes_there)[0]
         self.table, self.vectors = address(self._table), int(self._table["vectors"].max())
 
 
@@ -76,7 +76,8 @@ def _arrays(site: Site, deltas: Sequence[Delta]) -> dict[str, NDArray[Any]]:
     firsts, ends = torch.full((site.outputs,), ranks), torch.zeros(site.outputs, dtype=torch.int64)
     for delta in deltas:
         outputs, end = slice(delta.start, delta.start + len(delta.up)), first + len(delta.down)
-        up[outputs, first:end], firsts[outputs], ends[outputs] = delta.up, first, end
+        up[outputs, first:end], ends[outputs] = delta.up, end
+        firsts[outputs].clamp_(max=first)
         first = end
 
     def by_vector(values: Tensor, filler: int = 0) -> Tensor:
@@ -152,7 +153,7 @@ def find_latents(job: Record, rows: Record, item: int, scratch: Pointer) -> None
     """An item is one vector of latents for one piece of the rows."""
     number, vector = divmod(item, rows.latent_vectors)
     piece = record_at(rows.pieces, number, PIECE)
-    deltas = record_at(piece.table, job.site, _DELTAS)
+    deltas = record_at(piece.table, job.site, DELTAS)
     if vector >= deltas.vectors:
         return
     half, x = job.inputs // 2, floats(job.x) + piece.first * job.x_stride
@@ -169,13 +170,27 @@ def find_latents(job: Record, rows: Record, item: int, scratch: Pointer) -> None
         )
 
 
+@inline
+def _first_piece_after(rows: Record, row: int) -> int:
+    low, high = 0, rows.piece_count
+    while low < high:
+        middle = (low + high) // 2
+        if record_at(rows.pieces, middle, PIECE).first <= row:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
 @routine
 def add_deltas(rows: Record, site: int, panel: int, first: int, count: int, sums: Pointer) -> None:
     """To the sums of `count` rows from `first` on."""
     stride = rows.latent_vectors * LANES
-    for number in range(rows.piece_count):
+    for number in range(_first_piece_after(rows, first - ROW_GROUP), rows.piece_count):
         piece = record_at(rows.pieces, number, PIECE)
-        deltas = record_at(piece.table, site, _DELTAS)
+        if piece.first >= first + count:
+            break
+        deltas = record_at(piece.table, site, DELTAS)
         start, end = max(piece.first, first), min(piece.first + piece.count, first + count)
         if start < end and deltas.vectors:
             latents, starts = floats(rows.latents) + start * stride, int32s(deltas.starts) + 2 * panel
@@ -186,3 +201,8 @@ def add_deltas(rows: Record, site: int, panel: int, first: int, count: int, sums
 
 FIND_LATENTS = Kernel(find_latents, job_type("site inputs x x_stride"))
 KERNELS = [FIND_LATENTS]
+
+
+def record_latents(program: Program, rows: NDArray[Any], site: int, x: Tensor) -> None:
+    """`rows` is a ROWS record, with the pieces of `x`."""
+    program.add_for_adapters(FIND_LATENTS, rows, rows["latent_items"], site=site, inputs=x.shape[1], x=x)

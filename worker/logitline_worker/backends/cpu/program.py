@@ -75,7 +75,7 @@ class Program:
         """`capacity` is the most rows of a run, and `homes` says which values have the same buffer."""
         self.holdings, self.capacity = holdings, capacity
         self.rows = Rows(tile_rows)
-        self.tasks = self._plain_tasks = np.empty((0, TASK_FIELDS), np.int64)
+        self.tasks = self._adapted_tasks = np.empty((0, TASK_FIELDS), np.int64)
         self._homes = homes
         self._referenced: list[object] = []  # tasks hold bare addresses
 
@@ -93,22 +93,30 @@ class Program:
 
     def add(self, kernel: Kernel, count: str | NDArray[np.int64], factor: int, /, **arguments: Any) -> None:
         """A task of `count` times `factor` items: a field of the rows, or what an earlier task sets."""
-        job = pack(kernel.job, **arguments)
-        self._referenced += [job, count, arguments]
-        counter = address(self.rows.record[count] if isinstance(count, str) else count)
-        task = [
-            self.holdings.kernels.address(kernel),
-            address(job),
-            address(self.rows.record),
-            counter,
-            factor,
-        ]
-        self.tasks = np.vstack([self.tasks, task])
-        if counter != address(
-            self.rows.record["latent_items"]
-        ):  # even an empty task costs the threads a little
-            self._plain_tasks = np.vstack([self._plain_tasks, task])
+        counter = self.rows.record[count] if isinstance(count, str) else count
+        task = self._task(kernel, self.rows.record, counter, factor, arguments)
+        self.tasks, self._adapted_tasks = (
+            np.vstack([each, task]) for each in (self.tasks, self._adapted_tasks)
+        )
+
+    def add_for_adapters(
+        self, kernel: Kernel, rows: NDArray[Any], count: NDArray[np.int64], /, **arguments: Any
+    ) -> None:
+        """A task that runs without adapters leave out, since even an empty one costs the threads a little."""
+        self._adapted_tasks = np.vstack([self._adapted_tasks, self._task(kernel, rows, count, 1, arguments)])
 
     def run(self, spans: Sequence[Span]) -> None:
         self.rows.fill(spans)
-        self.holdings.team.run(self.tasks if self.rows.is_adapted else self._plain_tasks)
+        self.holdings.team.run(self._adapted_tasks if self.rows.is_adapted else self.tasks)
+
+    def _task(
+        self,
+        kernel: Kernel,
+        rows: NDArray[Any],
+        count: NDArray[np.int64],
+        factor: int,
+        arguments: dict[str, Any],
+    ) -> list[int]:
+        job = pack(kernel.job, **arguments)
+        self._referenced += [job, rows, count, arguments]
+        return [self.holdings.kernels.address(kernel), address(job), address(rows), address(count), factor]

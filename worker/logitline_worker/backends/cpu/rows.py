@@ -34,6 +34,7 @@ class Rows:
 
     def __init__(self, tile_rows: int) -> None:
         self.record = np.zeros(1, ROWS)
+        self.copies = 1  # the most experts that a row goes to, with latents for each
         self._tile_rows = tile_rows
         self._numbers = np.empty(0, np.int32)
         self._pieces, self._latents = np.empty(0, PIECE), np.empty(0, np.float32)
@@ -73,8 +74,8 @@ class Rows:
                 pieces += [(first, min(ROW_GROUP, end - first), adapter.table) for first in firsts]
                 vectors = max(vectors, adapter.vectors)
         self._pieces = np.array(pieces, PIECE)
-        if end * vectors * LANES > len(self._latents):
-            self._latents = allocate((end * vectors * LANES,), np.float32)
+        if (floats := end * self.copies * vectors * LANES) > len(self._latents):
+            self._latents = allocate((floats,), np.float32)
         return len(pieces), address(self._pieces), vectors, len(pieces) * vectors, address(self._latents)
 
 

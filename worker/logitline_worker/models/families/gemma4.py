@@ -161,7 +161,7 @@ class Gemma4(Gemma2, kw_only=True):
         up = weights.take("experts.gate_up_proj", count, 2 * width, x.width)
         down = weights.take("experts.down_proj", count, x.width, width)
         fed = self.norm(x, weights / "pre_feedforward_layernorm_2")
-        return mixture(fed, route, (up, down), self.activation)
+        return mixture(fed, route, weights / "experts", (up, down), self.activation)
 
     def _input_weights(self, weights: Tensors) -> list[tuple[Weight, Weight, Weight]]:
         """For each layer: its own embedding, its projection of the usual one, and the norm of that."""

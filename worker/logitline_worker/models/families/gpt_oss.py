@@ -75,7 +75,9 @@ class GptOss(Sliding, kw_only=True):
         )
         up_bias = weights.take("gate_up_proj_bias", count, 2 * width).changed(_gates_first)
         biases = up_bias, weights.take("down_proj_bias", count, x.width)
-        return mixture(x, route, (up, down), self.activation, biases)
+        return mixture(
+            x, route, weights, (up, down), self.activation, biases=biases, gates_first=_ones_gates_first
+        )
 
     def _matrix(self, weights: Tensors, name: str, outputs: int, inputs: int, *, interleaved: bool) -> Weight:
         ordered = _gates_first if interleaved else Tensor.contiguous
@@ -98,6 +100,10 @@ class GptOss(Sliding, kw_only=True):
 def _gates_first(by_expert: Tensor) -> Tensor:
     """Each expert's outputs are saved as gate, up, gate, up."""
     return torch.unflatten(by_expert, 1, (-1, 2)).transpose(1, 2).flatten(1, 2)
+
+
+def _ones_gates_first(outputs: Tensor) -> Tensor:
+    return _gates_first(outputs[None])[0]
 
 
 FAMILY = GptOss

@@ -35,7 +35,7 @@ class GraniteMoe(Granite, kw_only=True):
         up = weights.take("input_linear.weight", count, 2 * width, x.width)
         down = weights.take("output_linear.weight", count, x.width, width)
         route = routed(blocks.linear(x, weights / "router", layer=count), self.num_experts_per_tok, number)
-        return mixture(x, route, (up, down), self.activation)
+        return mixture(x, route, weights / "experts", (up, down), self.activation)
 
 
 FAMILY = GraniteMoe

@@ -39,7 +39,7 @@ class Mixtral(Mistral, kw_only=True):
         weights, sizes = layer_weights / "block_sparse_moe", (self.experts, x.width, self.intermediate_size)
         matrices = expert_matrices(weights / "experts", *sizes, names=("w1", "w3", "w2"))
         route = routed(blocks.linear(x, weights, gate=self.experts), self.num_experts_per_tok, number)
-        return mixture(x, route, matrices, self.activation)
+        return mixture(x, route, weights / "experts", matrices, self.activation)
 
 
 FAMILY = Mixtral

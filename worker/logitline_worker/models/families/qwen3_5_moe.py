@@ -25,7 +25,8 @@ class Qwen35Moe(Qwen35, kw_only=True):
         weights, activation = layer_weights / "mlp", self.activation
         logits, opening = blocks.linears(x, weights, gate=self.num_experts, shared_expert_gate=1)
         matrices = expert_matrices(weights / "experts", self.num_experts, x.width, self.moe_intermediate_size)
-        mixed = mixture(x, routed(logits, self.num_experts_per_tok, number), matrices, activation)
+        route = routed(logits, self.num_experts_per_tok, number)
+        mixed = mixture(x, route, weights / "experts", matrices, activation)
         shared = blocks.gated_mlp(
             x, weights / "shared_expert", self.shared_expert_intermediate_size, activation
         )

@@ -41,7 +41,7 @@ class Qwen3Moe(Qwen3, kw_only=True):
         matrices = expert_matrices(layer_weights / "mlp.experts", count, x.width, self.moe_intermediate_size)
         logits = blocks.linear(x, layer_weights / "mlp", gate=count)
         route = routed(logits, self.num_experts_per_tok, number, renormalized=self.norm_topk_prob)
-        return mixture(x, route, matrices, self.activation)
+        return mixture(x, route, layer_weights / "mlp.experts", matrices, self.activation)
 
 
 FAMILY = Qwen3Moe

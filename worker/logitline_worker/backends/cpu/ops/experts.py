@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from logitline_worker.backends.cpu.adapters import DELTAS, add_deltas, record_latents
 from logitline_worker.backends.cpu.kernel import Kernel, job_type, pack
 from logitline_worker.backends.cpu.memory import allocate
 from logitline_worker.backends.cpu.mxfp4 import MXFP4, store_mxfp4, sum_mxfp4
@@ -26,7 +27,7 @@ from logitline_worker.backends.cpu.ops.matmul import (
     sum_panel,
 )
 from logitline_worker.backends.cpu.program import Holdings, Program, interleaved
-from logitline_worker.backends.cpu.rows import ROW_BLOCK
+from logitline_worker.backends.cpu.rows import PIECE, ROW_BLOCK, ROW_GROUP, ROWS
 from logitline_worker.backends.cpu.simd import (
     LANES,
     Pointer,
@@ -43,7 +44,8 @@ from logitline_worker.backends.cpu.simd import (
     store,
 )
 from logitline_worker.backends.cpu.weights import Panels, store_weights
-from logitline_worker.graph.ops import Activation, Experts
+from logitline_worker.backends.fusion import Mixture
+from logitline_worker.graph.ops import Activation
 from logitline_worker.graph.values import Value
 from logitline_worker.graph.weight import Mxfp4, Weight
 
@@ -53,6 +55,7 @@ _BLOCK = job_type("expert first count work_start work_end")
 _PLAN = job_type("experts chosen route route_stride places blocks block_count")
 _WORK_OF_READING = 8  # reading a matrix takes about as long as multiplying it by this many rows
 _PANELS_AN_ITEM = 2  # on average
+_DELTAS_BYTES = DELTAS.itemsize
 
 
 def plan_experts(job: Record, rows: Record, item: int, scratch: Pointer) -> None:
@@ -78,6 +81,39 @@ def plan_experts(job: Record, rows: Record, item: int, scratch: Pointer) -> None
             expert = int(floats(job.route)[row * job.route_stride + choice])
             int32s(job.places)[row * job.chosen + choice] = tally[expert]
             tally[expert] += 1
+
+
+def cut_copies(job: Record, rows: Record, item: int, scratch: Pointer) -> None:
+    """The pieces of the copies, in one item. Each table is moved on by the number of its expert."""
+    plan, tables, copies = job.plan, int64s(job.tables), record_at(job.copies, 0, ROWS)
+    for place in range(rows.count * plan.chosen):
+        tables[place] = 0
+    for number in range(rows.piece_count):
+        piece = record_at(rows.pieces, number, PIECE)
+        for choice in range(piece.first * plan.chosen, (piece.first + piece.count) * plan.chosen):
+            tables[int32s(plan.places)[choice]] = piece.table
+    count = 0
+    for number in range(int64s(plan.block_count)[0]):
+        block = record_at(plan.blocks, number, _BLOCK)
+        place, end, site = block.first, block.first + block.count, job.site + block.expert
+        while place < end:
+            first, table = place, tables[place]
+            while place < min(end, first + ROW_GROUP) and tables[place] == table:
+                place += 1
+            if (
+                table
+                and record_at(table, site, DELTAS).vectors
+                + record_at(table, site + plan.experts, DELTAS).vectors
+            ):
+                piece = record_at(job.pieces, count, PIECE)
+                piece.first, piece.count, piece.table = (
+                    first,
+                    place - first,
+                    table + block.expert * _DELTAS_BYTES,
+                )
+                count += 1
+    copies.pieces, copies.piece_count, copies.latent_items = job.pieces, count, count * rows.latent_vectors
+    copies.latents, copies.latent_vectors = rows.latents, rows.latent_vectors
 
 
 @inline
@@ -136,13 +172,16 @@ def multiply_experts(job: Record, rows: Record, item: int, scratch: Pointer) -> 
                 sum_mxfp4(matmul, panel, first, count, sums, scratch)
             else:
                 sum_panel(matmul, panel, first, count, sums, scratch)
+            if rows.piece_count:
+                add_deltas(record_at(job.copies, 0, ROWS), job.site, panel, first, count, sums)
             finish_panel(matmul, panel, first, count, sums)
 
 
 _COPIES = job_type("width x x_stride copies copies_stride", plan=_PLAN)
 _PLAN_EXPERTS = Kernel(plan_experts, _PLAN)
 _COPY, _MIX = Kernel(copy_to_experts, _COPIES), Kernel(mix_experts, _COPIES)
-_MULTIPLY = Kernel(multiply_experts, job_type("matmuls items_a_block", plan=_PLAN))
+_MULTIPLY = Kernel(multiply_experts, job_type("matmuls items_a_block site copies", plan=_PLAN))
+_CUT = Kernel(cut_copies, job_type("site tables pieces copies", plan=_PLAN))
 
 
 def store_experts(holdings: Holdings, weight: Weight, *, gated: bool) -> list[Panels]:
@@ -176,7 +215,19 @@ def _matmuls(
     return np.concatenate([pack(MATMUL, **matmul_fields(*pair, gate, gated), **buffers) for pair in pairs])
 
 
-def _record(program: Program, op: Experts, out: Value) -> None:
+def _record_cut(program: Program, op: Mixture, plan: dict[str, Any]) -> NDArray[Any]:
+    """Returns the ROWS record of the copies, which has only what adapters need."""
+    copies, most = np.zeros(1, ROWS), program.capacity * plan["chosen"]
+    if op.layers:
+        program.rows.copies = max(program.rows.copies, plan["chosen"])
+        room = {"tables": allocate((most,), np.int64), "pieces": allocate((most,), PIECE)}
+        program.add_for_adapters(
+            _CUT, program.rows.record, np.ones(1, np.int64), plan=plan, site=op.site, copies=copies, **room
+        )
+    return copies
+
+
+def _record(program: Program, op: Mixture, out: Value) -> None:
     experts, chosen = op.up.shape[0], op.route.width // 2
     program.holdings.team.reserve_scratch(max(SCRATCH_FLOATS, experts))
     # Layers must not share this count: a thread that has fallen behind reads it after its task has ended.
@@ -195,11 +246,23 @@ def _record(program: Program, op: Experts, out: Value) -> None:
     program.add(_COPY, "count", 1, plan=plan, width=out.width, x=program[op.x], copies=copies)
     up = _matmuls(program.holdings, op.up, op.up_bias, op.activation, copies, gates)
     down = _matmuls(program.holdings, op.down, op.down_bias, None, gates, copies)
-    for matmuls in up, down:
+    copied_rows = _record_cut(program, op, plan)
+    for matmuls, site, x in (up, op.site, copies), (down, op.site + experts, gates):
+        if op.layers:
+            record_latents(program, copied_rows, site, x)
         items = -(-int(matmuls["panels"][0]) // _PANELS_AN_ITEM)
-        program.add(_MULTIPLY, block_count, items, plan=plan, matmuls=matmuls, items_a_block=items)
+        program.add(
+            _MULTIPLY,
+            block_count,
+            items,
+            plan=plan,
+            matmuls=matmuls,
+            items_a_block=items,
+            site=site,
+            copies=copied_rows,
+        )
     program.add(_MIX, "count", 1, plan=plan, width=out.width, x=program[out], copies=copies)
 
 
-KERNELS = [_PLAN_EXPERTS, _COPY, _MULTIPLY, _MIX]
-RECORDERS = {Experts: _record}
+KERNELS = [_PLAN_EXPERTS, _CUT, _COPY, _MULTIPLY, _MIX]
+RECORDERS = {Mixture: _record}

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from logitline_worker.backends.cpu.activations import ACTIVATION, IDENTITY, activate, activation_fields, gate
-from logitline_worker.backends.cpu.adapters import FIND_LATENTS, add_deltas
+from logitline_worker.backends.cpu.adapters import FIND_LATENTS, add_deltas, record_latents
 from logitline_worker.backends.cpu.held import (
     HELD_ROWS,
     STREAM_AHEAD,
@@ -181,7 +181,7 @@ def _record(program: Program, op: Matmul, out: Value) -> None:
     fields = matmul_fields(panels, bias, op.activation, op.gated)
     buffers = {"x": program[op.x], "onto": program[op.onto], "out": program[out]}
     if op.layers:
-        program.add(FIND_LATENTS, "latent_items", 1, site=op.site, inputs=op.x.width, x=program[op.x])
+        record_latents(program, program.rows.record, op.site, program[op.x])
     program.add(_MATMUL, "blocks", panels.count, site=op.site, **fields, **buffers)
 
 
