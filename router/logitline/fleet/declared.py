@@ -52,6 +52,7 @@ def widest(declarations: Collection[Ready]) -> Ready:
         logprobs=max((ready.logprobs for ready in declarations), key=_LOGPROB_ORDER.index),
         features=frozenset(feature for ready in declarations for feature in ready.features),
         processors=frozenset(name for ready in declarations for name in ready.processors),
+        routing=max(ready.routing for ready in declarations),
     )
 
 
