@@ -29,7 +29,7 @@ test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-models: .venv/installed-dev
-	$(BIN)/pytest tests/e2e/real_weights.py --capture no $(ARGS)
+	$(BIN)/pytest tests/e2e/real_weights.py tests/worker/backends/instruction_sets.py --capture no $(ARGS)
 
 test-clients: .venv/installed $(CLIENTS)/installed
 	$(CLIENTS)/bin/pytest tests/clients --logitline $(abspath $(BIN))/logitline $(ARGS)

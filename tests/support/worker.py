@@ -42,8 +42,8 @@ class Reply:
 
 
 @functools.cache
-def cpu_backend(threads=1):
-    return CpuBackend(threads, print)
+def cpu_backend(threads=1, dtype="float32"):
+    return CpuBackend(threads, print, dtype)
 
 
 def make_worker(model, backend=None, **settings):

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 from logitline_worker.backends.cpu import host
 from tests.support.tiny_model import FAMILY_NAMES, VOCABULARY, write_tiny_model
 from tests.support.worker import alone, ask, cpu_backend, make_worker, request, run
+from tests.worker.backends.test_cpu_integers import DIGEST
 from tests.worker.schedules import PROCESSORS, digest, mixed_requests
 
 # Every family runs once. One with each kind of cache runs under more schedules.
@@ -24,6 +25,7 @@ from logitline_worker.backends.cpu import host
 host.WIDE_REGISTERS = {wide}
 from logitline_worker.backends.cpu import build
 build.Kernels._load = lambda self, new: self._compiled.update(zip(new, map(build._compile, new)))
+runpy.run_module("tests.worker.backends.test_cpu_integers", run_name="__main__")
 runpy.run_module("tests.worker.schedules", run_name="__main__")
 """
 
@@ -146,6 +148,7 @@ def test_neither_the_instruction_set_nor_the_tile_shape_changes_a_bit(tmp_path):
     program = ON_ANOTHER_PROCESSOR.format(wide=not host.WIDE_REGISTERS)
     command = [sys.executable, "-c", program, *map(str, models)]
     printed = subprocess.check_output(command, env=os.environ | {"NUMBA_CPU_NAME": "generic"}, text=True)
+    assert DIGEST in printed.splitlines()
     assert printed.splitlines()[-1].split() == [digest(model) for model in models]
 
 

@@ -48,7 +48,8 @@ def worker(
     ] = "default",
     device: Annotated[str, typer.Option(help="auto (the CPU), cpu, cuda or cuda:N.")] = "auto",
     dtype: Annotated[
-        Literal["float32", "bfloat16", "float16"] | None, typer.Option(help="The compute type on CUDA.")
+        Literal["float32", "int16", "bfloat16", "float16"] | None,
+        typer.Option(help="The compute type: float32 or int16 on the CPU, any float on CUDA."),
     ] = None,
     processor: Annotated[
         list[str] | None, typer.Option(metavar="NAME=SPEC", help="Register module:Class or file.py:Class.")

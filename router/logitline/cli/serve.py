@@ -56,7 +56,10 @@ def serve(
     kv_tokens: Annotated[int | None, _local("The size of each one's KV cache.", min=1)] = None,
     device: Annotated[Literal["auto", "cpu", "cuda"] | None, _local("auto is the CPU.")] = None,
     gpus: Annotated[str | None, _local("One worker on each of these GPUs.", metavar="0,1")] = None,
-    dtype: Annotated[Literal["float32", "bfloat16", "float16"] | None, _local("CUDA's compute type.")] = None,
+    dtype: Annotated[
+        Literal["float32", "int16", "bfloat16", "float16"] | None,
+        _local("The compute type: float32 or int16 on the CPU, any float on CUDA."),
+    ] = None,
     processor: Annotated[
         list[str] | None, _local("Register a logit processor. Repeatable.", metavar="NAME=module:Class")
     ] = None,

@@ -39,7 +39,7 @@ class ReplicaGroup(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     speculation: bool | None = None
     device: Literal["auto", "cpu", "cuda"] | None = None
     gpus: Annotated[tuple[Count, ...], Meta(min_length=1)] | None = None
-    dtype: Literal["float32", "bfloat16", "float16"] | None = None
+    dtype: Literal["float32", "int16", "bfloat16", "float16"] | None = None
 
     # These narrow what any replica declares. Local workers are also started with the first two.
     slots: Count | None = None

@@ -40,7 +40,8 @@ def _spread(packed: Array, bits: int, width: int) -> Array:
     """Each `width` bytes hold 8 / bits times as many codes: first those in the lowest bits, and so on."""
     groups = packed.reshape(*packed.shape[:2], -1, 1, width)
     shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
-    return (groups >> shifts & 2**bits - 1).reshape(len(packed), -1).view(np.int8)
+    codes: Array = groups >> shifts & 2**bits - 1
+    return codes.reshape(len(packed), -1).view(np.int8)
 
 
 def _half(blocks: Array, start: int) -> Array:

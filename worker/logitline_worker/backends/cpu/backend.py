@@ -11,6 +11,8 @@ from logitline_worker.backends.cpu import select
 from logitline_worker.backends.cpu.adapters import CpuAdapter
 from logitline_worker.backends.cpu.build import Kernels
 from logitline_worker.backends.cpu.cache import CpuCache, unit_bytes
+from logitline_worker.backends.cpu.integers.record import KERNELS as INTEGER_KERNELS
+from logitline_worker.backends.cpu.integers.strips import strip_bytes
 from logitline_worker.backends.cpu.kernel import pack
 from logitline_worker.backends.cpu.memory import address
 from logitline_worker.backends.cpu.model import RECORDERS, CpuModel, kernels_for
@@ -23,21 +25,23 @@ from logitline_worker.backends.passes import Layout, Passes, refuse_missing, ref
 from logitline_worker.backends.picks import RESULT, TOP, PickResults, PickTable
 from logitline_worker.graph.adapters import Delta, Site
 from logitline_worker.graph.values import Graph
+from logitline_worker.graph.weight import Weight
 
 _MOST_CACHE_BYTES = 4 << 30
 _OWN_BYTES = 500 << 20  # of a worker without weights and cache
 
 
 class CpuBackend:
-    # Raise the number with any change to an order of operations, here or in the sampler.
-    identity = "cpu-1 float32"
     step_tokens = 264
     cheap_rows = 8
     attended = 2**16
     compiles_aside = True
     takes_adapters = True
 
-    def __init__(self, threads: int, report: Callable[[str], None]) -> None:
+    def __init__(self, threads: int, report: Callable[[str], None], dtype: str = "float32") -> None:
+        # Raise the number with any change to an order of operations, here or in the sampler.
+        self.identity = f"cpu-1 {dtype}"
+        self._has_integers = dtype == "int16"
         self.kernels = Kernels(report, [select.KERNEL])
         self.team = Team(threads, self.kernels.lead, self.kernels.help)
         self.team.reserve_scratch(select.SCRATCH_FLOATS)
@@ -60,7 +64,8 @@ class CpuBackend:
 
     def cache_bytes(self, graph: Graph) -> int:
         # At an update, the process still has the old weights.
-        weights, memory = sum(map(stored_bytes, graph.weights)), usable_memory()
+        integral, memory = self._integral(graph), usable_memory()
+        weights = sum((strip_bytes if each in integral else stored_bytes)(each) for each in graph.weights)
         taken = max(resident_memory(), _OWN_BYTES)
         free = memory - taken
         if weights > free:
@@ -80,8 +85,9 @@ class CpuBackend:
     def compile(
         self, passes: Passes, cache: CpuCache, rows: int, context: int, progress: Callable[[float], None]
     ) -> CpuModel:
-        self.kernels.load(kernels_for(passes))
-        return CpuModel(passes, Holdings(self.kernels, self.team, cache, context), rows, progress)
+        integral = self._integral((passes.read or passes.extend)[-1].out.graph)
+        self.kernels.load([*kernels_for(passes), *(INTEGER_KERNELS if integral else ())])
+        return CpuModel(passes, Holdings(self.kernels, self.team, cache, context, integral), rows, progress)
 
     def hold_adapter(self, sites: Sequence[Site], deltas: Sequence[Sequence[Delta]]) -> CpuAdapter:
         return CpuAdapter(sites, deltas)
@@ -103,3 +109,8 @@ class CpuBackend:
 
     def collect(self, selections: Sequence[PickResults]) -> list[PickResults]:
         return list(selections)
+
+    def _integral(self, graph: Graph) -> set[Weight]:
+        """A quantized model keeps exactly its values, so its few float matrices are not rounded."""
+        weights = graph.weights if self._has_integers else set()
+        return {each for each in weights if each.is_quantized} or weights

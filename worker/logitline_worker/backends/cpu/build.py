@@ -1,5 +1,6 @@
 """Compile kernels, or load them from the cache on disk."""
 
+import ctypes
 import hashlib
 import os
 import subprocess
@@ -18,11 +19,13 @@ from numba.core import event
 from logitline_protocol.engine import LoadError
 from logitline_worker.backends.cpu import team, weights
 from logitline_worker.backends.cpu.host import FEATURES, WIDE_REGISTERS
-from logitline_worker.backends.cpu.kernel import Kernel
+from logitline_worker.backends.cpu.kernel import Kernel, pack
+from logitline_worker.backends.cpu.memory import address
 from logitline_worker.backends.cpu.rows import ROWS
 from logitline_worker.backends.cpu.simd import OPTIONS
 
 Function = Callable[..., None]
+_ALONE = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
 
 # What Python calls by itself, with each one's signature and options.
 _CALLED: dict[Function, tuple[str, dict[str, Any]]] = {
@@ -49,6 +52,7 @@ def _cache_folder() -> Path:
         *sorted(Path(__file__).parent.rglob("*.py")),
         package / "backends/interface.py",
         package / "backends/picks.py",
+        package / "graph/quantized.py",
         package / "graph/state.py",
     ]
     # Numba keeps a copy for each of these. With a folder for each, a full folder is a usable one.
@@ -79,6 +83,11 @@ class Kernels:
     def address(self, kernel: Kernel) -> int:
         found: int = self._compiled[kernel.function].address
         return found
+
+    def run(self, kernel: Kernel, /, **arguments: Any) -> None:
+        """In this thread, one that needs neither rows nor scratch."""
+        job = pack(kernel.job, **arguments)
+        _ALONE(self.address(kernel))(address(job), 0, 0, 0)
 
     def _load(self, functions: list[Function]) -> None:
         """Another process does any compiling, because the compiler keeps some 70 MB for good."""
@@ -121,10 +130,9 @@ def _compile(function: Function) -> Any:
     if function in _CALLED:
         signature, options = _CALLED[function]
         return numba.njit(signature, cache=True, nogil=True, **options)(function)
-    [job] = (each.job for each in sys.modules[function.__module__].KERNELS if each.function is function)
-    signature = types.void(
-        numba.from_dtype(job), numba.from_dtype(ROWS), types.int64, types.CPointer(types.float32)
-    )
+    [kernel] = (each for each in sys.modules[function.__module__].KERNELS if each.function is function)
+    of_a_task = numba.from_dtype(ROWS), types.int64, types.CPointer(types.float32)
+    signature = types.void(numba.from_dtype(kernel.job), *(kernel.arguments or of_a_task))
     return numba.cfunc(signature, cache=True, **OPTIONS)(function)
 
 

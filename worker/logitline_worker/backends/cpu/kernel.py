@@ -13,6 +13,7 @@ from torch import Tensor
 class Kernel:
     function: Callable[..., None]  # (job, rows, item, scratch)
     job: np.dtype[Any]
+    arguments: tuple[Any, ...] = ()  # Numba's types of those after the job, for one that other kernels call
 
 
 def job_type(integers: str, reals: str = "", **records: np.dtype[Any]) -> np.dtype[Any]:
@@ -30,6 +31,8 @@ def pack(kind: np.dtype[Any], /, **arguments: Any) -> NDArray[Any]:
     for name, value in arguments.items():
         unset.remove(name)
         stride = f"{name}_stride"
+        if value is None and kind[name].names:  # a whole record of zeros
+            continue
         if isinstance(value, dict):
             value = pack(kind[name], **value)
         elif isinstance(value, Tensor | np.ndarray | None):

@@ -1,6 +1,6 @@
 """One pass as a list of tasks, so that it is one compiled call. Each op adds its own."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,6 +10,8 @@ from torch import Tensor
 
 from logitline_worker.backends.cpu.build import Kernels
 from logitline_worker.backends.cpu.cache import CpuCache
+from logitline_worker.backends.cpu.integers.packing import store_strips
+from logitline_worker.backends.cpu.integers.strips import Strips
 from logitline_worker.backends.cpu.kernel import Kernel, pack
 from logitline_worker.backends.cpu.memory import Arena, address, allocate
 from logitline_worker.backends.cpu.rows import Rows
@@ -38,14 +40,18 @@ def interleaved(gated: Tensor) -> Tensor:
 class Holdings:
     """What a model's two passes have in common. It keeps all memory that their tasks point to."""
 
-    def __init__(self, kernels: Kernels, team: Team, cache: CpuCache, context: int) -> None:
+    def __init__(
+        self, kernels: Kernels, team: Team, cache: CpuCache, context: int, integral: Container[Weight] = ()
+    ) -> None:
+        """`integral` are the matrices that go on the integer kernels."""
         self.kernels, self.team, self.cache, self.context = kernels, team, cache, context
+        self.integral = integral
         self.arena = Arena()
         self._made: dict[Hashable, Any] = {}
 
     def seal(self) -> None:
         """Let go of the graph, whose weights may keep a checkpoint's files mapped."""
-        self._made = dict(enumerate(self._made.values()))
+        self._made, self.integral = dict(enumerate(self._made.values())), ()
 
     def once(self, key: Hashable, make: Callable[[], Kept]) -> Kept:
         if key not in self._made:
@@ -53,8 +59,11 @@ class Holdings:
         made: Kept = self._made[key]
         return made
 
-    def panels(self, weight: Weight, *, gated: bool = False) -> Panels:
-        def store() -> Panels:
+    def panels(self, weight: Weight, *, gated: bool = False) -> Panels | Strips:
+        def store() -> Panels | Strips:
+            if weight in self.integral:
+                parts = weight.quantized() if weight.is_quantized else [weight.read()]
+                return store_strips(parts, self.arena, self.kernels.run, gated=gated)
             values = weight.read()
             return store_weights(interleaved(values) if gated else values, self.arena, self.kernels.pack)
 

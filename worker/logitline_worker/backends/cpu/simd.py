@@ -171,6 +171,7 @@ def _pointer_to(kind: Any, element: ir.Type) -> Callable[..., Any]:
 floats = _pointer_to(types.float32, ir.FloatType())
 int32s = _pointer_to(types.int32, I32)
 int64s = _pointer_to(types.int64, I64)
+int16s = _pointer_to(types.int16, ir.IntType(16))
 uint16s = _pointer_to(types.uint16, ir.IntType(16))
 
 splat = _unary(types.float32, FLOATS, emit_splat)
@@ -264,6 +265,18 @@ def where(context: Any, flags: Any, chosen: Any, otherwise: Any) -> Any:
 @instruction
 def address_of(context: Any, pointer: Any) -> Any:
     return types.int64(pointer), lambda _, builder, __, values: builder.ptrtoint(values[0], I64)
+
+
+@instruction
+def call(context: Any, address: Any, arguments: Any) -> Any:
+    """A kernel that was compiled by itself, with a tuple of integers, pointers and records."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        given = cgutils.unpack_tuple(builder, values[1])
+        kind = ir.FunctionType(ir.VoidType(), [each.type for each in given])
+        builder.call(builder.inttoptr(values[0], kind.as_pointer()), given)
+
+    return types.void(types.int64, arguments), emit
 
 
 @instruction

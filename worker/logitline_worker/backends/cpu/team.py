@@ -18,8 +18,8 @@ from numpy.typing import NDArray
 from logitline_worker.backends.cpu.memory import CACHE_LINE, address, allocate
 from logitline_worker.backends.cpu.simd import (
     I32,
-    I64,
     Pointer,
+    call,
     call_llvm,
     inline,
     instruction,
@@ -70,16 +70,6 @@ def _yield_core(context: Any) -> Any:
     return types.int32(), lambda _, builder, __, values: call_llvm(builder, "sched_yield", I32)
 
 
-@instruction
-def _call(context: Any, kernel: Any, job: Any, rows: Any, item: Any, scratch: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        builder.call(
-            builder.inttoptr(values[0], ir.FunctionType(ir.VoidType(), [I64] * 4).as_pointer()), values[1:]
-        )
-
-    return types.void(*[types.int64] * 5), emit
-
-
 @inline
 def _wait_for(place: Pointer, value: int) -> None:
     pauses = 0
@@ -107,7 +97,7 @@ def _work(board: Pointer, me: int) -> None:
             while first + _atomic_read(taken) < end:
                 item = first + _atomic_add(taken, 1)
                 if item < end:
-                    _call(task[_KERNEL], task[_JOB], task[_ROWS], item, scratch)
+                    call(task[_KERNEL], (task[_JOB], task[_ROWS], item, scratch))
                     mine += 1
         if mine:
             _atomic_add(finished, mine)

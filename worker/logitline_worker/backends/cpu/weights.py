@@ -58,7 +58,10 @@ class Panels:
 
 def stored_bytes(weight: Weight) -> int:
     """An estimate, which counts on packing."""
-    return int(weight.size * (PACKED + 0.5 if weight.is_bfloat16 else weight.bits) / 8)
+    is_widened = weight.is_quantized and weight.bits > 4.25  # all but MXFP4
+    return int(
+        weight.size * (PACKED + 0.5 if weight.is_bfloat16 else SINGLE if is_widened else weight.bits) / 8
+    )
 
 
 def store_weights(weight: torch.Tensor, arena: Arena, pack: Any) -> Panels:

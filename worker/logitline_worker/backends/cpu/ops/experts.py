@@ -4,6 +4,7 @@ The products are matmul's, so a row's bits do not depend on which rows share its
 then mixed by one chain of FMAs in the route's order, from 0. An expert without rows is never read.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from logitline_worker.backends.cpu.adapters import DELTAS, add_deltas, record_latents
+from logitline_worker.backends.cpu.integers.packing import store_strips
+from logitline_worker.backends.cpu.integers.strips import Strips
 from logitline_worker.backends.cpu.kernel import Kernel, job_type, pack
 from logitline_worker.backends.cpu.memory import allocate
 from logitline_worker.backends.cpu.mxfp4 import MXFP4, store_mxfp4, sum_mxfp4
@@ -20,8 +23,9 @@ from logitline_worker.backends.cpu.ops.matmul import (
     MATMUL,
     SCRATCH_FLOATS,
     SUMS,
+    finish_fields,
     finish_panel,
-    matmul_fields,
+    matrix_fields,
     padded_bias,
     prefetch_outputs,
     sum_panel,
@@ -46,6 +50,7 @@ from logitline_worker.backends.cpu.simd import (
 from logitline_worker.backends.cpu.weights import Panels, store_weights
 from logitline_worker.backends.fusion import Mixture
 from logitline_worker.graph.ops import Activation
+from logitline_worker.graph.quantized import Quantized
 from logitline_worker.graph.values import Value
 from logitline_worker.graph.weight import Mxfp4, Weight
 
@@ -184,9 +189,14 @@ _MULTIPLY = Kernel(multiply_experts, job_type("matmuls items_a_block site copies
 _CUT = Kernel(cut_copies, job_type("site tables pieces copies", plan=_PLAN))
 
 
-def store_experts(holdings: Holdings, weight: Weight, *, gated: bool) -> list[Panels]:
+def store_experts(holdings: Holdings, weight: Weight, *, gated: bool) -> Sequence[Panels | Strips]:
     """One at a time, so that the copies which packing makes are small."""
-    stored, arena = weight.stored(), holdings.arena
+    arena = holdings.arena
+    if weight in holdings.integral:
+        [whole] = weight.quantized() if weight.is_quantized else [weight.read()]
+        each = [Quantized(whole.kind, data) for data in whole.data] if isinstance(whole, Quantized) else whole
+        return [store_strips([matrix], arena, holdings.kernels.run, gated=gated) for matrix in each]
+    stored = weight.stored()
 
     def ordered(outputs: Tensor) -> Tensor:
         return interleaved(outputs) if gated else outputs
@@ -194,7 +204,8 @@ def store_experts(holdings: Holdings, weight: Weight, *, gated: bool) -> list[Pa
     if isinstance(stored, Mxfp4):
         pairs = zip(stored.codes, stored.scales, strict=True)
         return [store_mxfp4(Mxfp4(ordered(codes), ordered(scales)), arena) for codes, scales in pairs]
-    return [store_weights(ordered(matrix), arena, holdings.kernels.pack) for matrix in stored]
+    matrices = stored.dense() if isinstance(stored, Quantized) else stored
+    return [store_weights(ordered(matrix), arena, holdings.kernels.pack) for matrix in matrices]
 
 
 def _biases(weight: Weight, bias: Weight | None, *, gated: bool) -> list[Tensor]:
@@ -204,15 +215,17 @@ def _biases(weight: Weight, bias: Weight | None, *, gated: bool) -> list[Tensor]
 
 
 def _matmuls(
-    holdings: Holdings, weight: Weight, bias: Weight | None, gate: Activation | None, x: Tensor, out: Tensor
+    program: Program, weight: Weight, bias: Weight | None, gate: Activation | None, x: Tensor, out: Tensor
 ) -> NDArray[Any]:
     """A MATMUL record for each expert."""
-    gated = gate is not None
+    holdings, gated = program.holdings, gate is not None
     matrices = holdings.once((weight, gated), partial(store_experts, holdings, weight, gated=gated))
     biases = holdings.once((weight, bias, gated), partial(_biases, weight, bias, gated=gated))
-    buffers = {"site": -1, "x": x, "onto": None, "out": out}
-    pairs = zip(matrices, biases, strict=True)
-    return np.concatenate([pack(MATMUL, **matmul_fields(*pair, gate, gated), **buffers) for pair in pairs])
+    rest = {"site": -1, "onto": None, "out": out}
+    pairs = zip(matrix_fields(program, matrices, x), biases, strict=True)
+    return np.concatenate(
+        [pack(MATMUL, **own, **finish_fields(bias, gate, gated), **rest) for own, bias in pairs]
+    )
 
 
 def _record_cut(program: Program, op: Mixture, plan: dict[str, Any]) -> NDArray[Any]:
@@ -244,10 +257,12 @@ def _record(program: Program, op: Mixture, out: Value) -> None:
     gates = program.room("gates of experts", op.down.shape[2], chosen)
     program.add(_PLAN_EXPERTS, np.ones(1, np.int64), 1, **plan)
     program.add(_COPY, "count", 1, plan=plan, width=out.width, x=program[op.x], copies=copies)
-    up = _matmuls(program.holdings, op.up, op.up_bias, op.activation, copies, gates)
-    down = _matmuls(program.holdings, op.down, op.down_bias, None, gates, copies)
     copied_rows = _record_cut(program, op, plan)
-    for matmuls, site, x in (up, op.site, copies), (down, op.site + experts, gates):
+    for weight, bias, gate, x, result, site in (
+        (op.up, op.up_bias, op.activation, copies, gates, op.site),
+        (op.down, op.down_bias, None, gates, copies, op.site + experts),
+    ):
+        matmuls = _matmuls(program, weight, bias, gate, x, result)
         if op.layers:
             record_latents(program, copied_rows, site, x)
         items = -(-int(matmuls["panels"][0]) // _PANELS_AN_ITEM)

@@ -1,9 +1,10 @@
 """out[rows, outputs] = finish(x[rows, inputs] @ weights + bias).
 
 Each output is one chain of FMAs over the inputs in order, from 0; then come the delta of the row's adapter,
-and the bias. An item is one block of rows by one panel.
+and the bias. For integer weights, integers/ gives the sums. An item is one block of rows by one panel.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -20,6 +21,9 @@ from logitline_worker.backends.cpu.held import (
     is_held,
     write_held,
 )
+from logitline_worker.backends.cpu.integers.record import record_rounding
+from logitline_worker.backends.cpu.integers.strips import Strips
+from logitline_worker.backends.cpu.integers.sums import INTEGERS
 from logitline_worker.backends.cpu.kernel import Kernel, job_type
 from logitline_worker.backends.cpu.memory import CACHE_LINE
 from logitline_worker.backends.cpu.program import Program, interleaved
@@ -30,6 +34,7 @@ from logitline_worker.backends.cpu.simd import (
     Record,
     Vec,
     address_of,
+    call,
     floats,
     inline,
     int32s,
@@ -113,6 +118,9 @@ def finish_panel(job: Record, panel: int, first: int, count: int, sums: Pointer)
 @inline
 def sum_panel(job: Record, panel: int, first: int, count: int, sums: Pointer, scratch: Pointer) -> None:
     """The chains of `count` rows from `first` on, into sums[count, 32]."""
+    if job.integral.kernel:
+        call(job.integral.kernel, (job.integral, panel, first, count, sums, scratch))
+        return
     weights, stride = job.weights, job.x_stride
     x = floats(job.x) + first * stride
     if count <= HELD_ROWS and weights.bits == PACKED:
@@ -158,6 +166,7 @@ def matmul(job: Record, rows: Record, item: int, scratch: Pointer) -> None:
 MATMUL = job_type(
     "site panels bias gated x x_stride onto onto_stride out out_stride",
     weights=WEIGHTS,
+    integral=INTEGERS,
     activation=ACTIVATION,
 )
 _MATMUL = Kernel(matmul, MATMUL)
@@ -167,10 +176,20 @@ def padded_bias(bias: Tensor, *, gated: bool) -> Tensor:
     return torch.nn.functional.pad((interleaved(bias) if gated else bias).float(), (0, -len(bias) % PANEL))
 
 
-def matmul_fields(panels: Panels, bias: Tensor, activation: Activation | None, gated: bool) -> dict[str, Any]:
-    """Of a MATMUL record, but for its site and buffers. The bias is a padded one."""
-    finish = {"bias": bias, "activation": activation_fields(activation), "gated": gated}
-    return {"weights": panels.fields, "panels": panels.count, **finish}
+def matrix_fields(program: Program, matrices: Sequence[Panels | Strips], x: Tensor) -> list[dict[str, Any]]:
+    """Of a MATMUL record for each of some like matrices. This records any rounding of their inputs."""
+    rounding = record_rounding(program, matrices[0], x) if isinstance(matrices[0], Strips) else {}
+    return [
+        {"panels": each.count, "x": x, "weights": None, "integral": rounding | {"strips": each.table}}
+        if isinstance(each, Strips)
+        else {"panels": each.count, "x": x, "weights": each.fields, "integral": None}
+        for each in matrices
+    ]
+
+
+def finish_fields(bias: Tensor, activation: Activation | None, gated: bool) -> dict[str, Any]:
+    """The bias is a padded one."""
+    return {"bias": bias, "activation": activation_fields(activation), "gated": gated}
 
 
 def _record(program: Program, op: Matmul, out: Value) -> None:
@@ -178,8 +197,9 @@ def _record(program: Program, op: Matmul, out: Value) -> None:
     panels = program.holdings.panels(op.weight, gated=op.gated)
     bias = program.holdings.constant(op.bias)
     bias = padded_bias(torch.zeros(op.weight.shape[0]) if bias is None else bias, gated=op.gated)
-    fields = matmul_fields(panels, bias, op.activation, op.gated)
-    buffers = {"x": program[op.x], "onto": program[op.onto], "out": program[out]}
+    [fields] = matrix_fields(program, [panels], program[op.x])
+    fields |= finish_fields(bias, op.activation, op.gated)
+    buffers = {"onto": program[op.onto], "out": program[out]}
     if op.layers:
         record_latents(program, program.rows.record, op.site, program[op.x])
     program.add(_MATMUL, "blocks", panels.count, site=op.site, **fields, **buffers)

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from logitline_worker.backends.cpu.integers.strips import Strips
+from logitline_worker.backends.cpu.integers.sums import LOOK_UP_STRIPS
 from logitline_worker.backends.cpu.kernel import Kernel, job_type
 from logitline_worker.backends.cpu.program import Holdings, Program
 from logitline_worker.backends.cpu.rows import page_of, rows_of_group
@@ -108,10 +110,13 @@ def _record_norm(program: Program, op: Norm, out: Value) -> None:
 
 
 def _record_lookup(program: Program, op: Lookup, out: Value) -> None:
-    table, by_position = program.holdings.panels(op.table).fields, op.by == "position"
-    program.add(
-        _EMBED, "groups", 1, table=table, by_position=by_position, onto=program[op.onto], out=program[out]
-    )
+    table = program.holdings.panels(op.table)
+    fields = {"by_position": op.by == "position", "onto": program[op.onto], "out": program[out]}
+    if isinstance(table, Strips):
+        shape = {"block": table.tiled.block, "width": out.width}
+        program.add(LOOK_UP_STRIPS, "groups", 1, strips=table.table, **shape, **fields)
+    else:
+        program.add(_EMBED, "groups", 1, table=table.fields, **fields)
 
 
 def record_stash(program: Program, values: list[Value], *, restore: bool) -> None:
