@@ -1,16 +1,21 @@
-"""The files of a checkpoint: a folder, or one commit of a model on the Hugging Face hub."""
+"""The files of a checkpoint: a folder, a GGUF file, or one commit of a model on the Hugging Face hub."""
 
 import json
 import os
 import re
 import sys
 from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 
 from logitline_protocol.engine import LoadError
+from logitline_protocol.gguf import names
+from logitline_protocol.gguf.header import Header, read_header
+from logitline_protocol.gguf.settings import saved_as
 
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -18,6 +23,7 @@ ADAPTER_CONFIG = "adapter_config.json"
 _LANDMARKS = (CONFIG, "tokenizer_config.json", "tokenizer.json", ADAPTER_CONFIG)
 _OWN_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
 _GATED = "is gated: accept its licence on its hub page, and set HF_TOKEN or run `hf auth login`"
+_FOR_GGUF = " (for GGUF files, add a quantization, as in NAME:Q4_K_M)"
 
 Shape = TypeVar("Shape")
 
@@ -28,45 +34,72 @@ class _AdapterOrigin(msgspec.Struct):
 
 
 class Files:
-    """`name` is a folder, a hub name, or NAME@REVISION. Every method raises LoadError."""
+    """`name` is a folder, a GGUF file or a hub name. Every method raises LoadError.
+
+    NAME:QUANTIZATION picks a GGUF file, which stands for all others. A hub name may end in @REVISION.
+    """
 
     def __init__(self, name: str, revision: str | None = None) -> None:
-        self.name = name
+        self.name = self._place = name  # the folder or repository
+        self._gguf_file = ""  # within that, the first of its parts
         self.commit: str | None = None  # a folder has none
         self._obstacle = ""  # why only the cache can be used
         # Unlike Path's methods, those of os.path raise nothing for a name that is too long.
-        if os.path.isdir(name):
+        if os.path.exists(name) or os.path.isdir(name.rpartition(":")[0]):
             if revision is not None:
-                raise LoadError(f"{name} is a folder, and only a model on the hub has a revision")
+                raise LoadError(f"{name} is on this machine, and only a model on the hub has a revision")
+            self._find_local_gguf()
             return
+        if name.endswith(".gguf") and ":" not in name:
+            raise LoadError(f"there is no file {name}; for one on the hub, write NAME:FILE.gguf")
         if name.startswith((".", "/", "~")):
             raise LoadError(f"{name} is neither a folder nor a model on the hub: there is no such folder")
         self.name, _, suffix = name.partition("@")
         if suffix and revision and not _is_commit(revision):
             raise LoadError(f"{name} names a revision already, so it cannot go with the revision {revision}")
         revision = revision or suffix or "main"
-        self.commit = revision if _is_commit(revision) else self._resolve(revision)
+        self._place, _, quantization = self.name.partition(":")
+        if quantization:
+            self.commit = self._resolve_gguf(quantization, revision)
+        else:
+            self.commit = revision if _is_commit(revision) else self._resolve(revision)
 
     @property
     def pinned_name(self) -> str:
         """A name that gives these same files, whatever is pushed to the hub later."""
         return f"{self.name}@{self.commit}" if self.commit else self.name
 
+    @cached_property
+    def gguf(self) -> Header | None:
+        """That of the first part, which has all the metadata."""
+        return read_header(self._gguf_part(self._gguf_file)) if self._gguf_file else None
+
+    def gguf_parts(self, announce: Callable[[str], None]) -> list[Path]:
+        return [self._gguf_part(file, announce) for file in names.parts(self._gguf_file)]
+
     def find(self, file: str, announce: Callable[[str], None] | None = None) -> Path | None:
+        return None if self._gguf_file else self._find(file, announce)
+
+    def _gguf_part(self, file: str, announce: Callable[[str], None] | None = None) -> Path:
+        if (path := self._find(file, announce)) is None:
+            raise self.lacks(f"lacks its part {file}")
+        return path
+
+    def _find(self, file: str, announce: Callable[[str], None] | None) -> Path | None:
         if self.commit is None:
-            path = Path(self.name, file)
+            path = Path(self._place, file)
             return path if os.path.isfile(path) else None
         # Imported here because a model in a folder does not need to wait for it.
         from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
 
         try:
             # A commit never changes, so the cache is also right about the files that it lacks.
-            cached = try_to_load_from_cache(self.name, file, revision=self.commit)
+            cached = try_to_load_from_cache(self._place, file, revision=self.commit)
             if cached is not None or self._obstacle:
                 return Path(cached) if isinstance(cached, str) else None
             if announce:
                 announce(f"downloading {file} of {self.name}")
-            return Path(hf_hub_download(self.name, file, revision=self.commit))
+            return Path(hf_hub_download(self._place, file, revision=self.commit))
         except errors.RemoteEntryNotFoundError:
             return None
         except (errors.LocalEntryNotFoundError, errors.RepositoryNotFoundError) as error:
@@ -86,6 +119,8 @@ class Files:
             raise self._refusal(error, file, self.commit) from None
 
     def json(self, file: str, shape: type[Shape]) -> Shape | None:
+        if self.gguf and (implied := saved_as(self.gguf, file)) is not None:
+            return converted(implied, shape, self.name)
         if (path := self.find(file)) is None:
             return None
         try:
@@ -103,7 +138,7 @@ class Files:
                 "give its base, and load the adapter with --lora or /v1/load_lora_adapter"
             )
         if config is None:
-            raise self.lacks(f"has no {CONFIG}")
+            raise self.lacks(f"has no {CONFIG}{_FOR_GGUF}")
         return config
 
     def base(self) -> "Files | None":
@@ -149,6 +184,54 @@ class Files:
                 raise self._refusal(error, file, revision) from None
         raise self._refusal(failures[0], CONFIG, revision)
 
+    def _find_local_gguf(self) -> None:
+        if os.path.isfile(self.name):
+            self._place, file = os.path.split(self.name)
+            self._gguf_file = names.parts(file)[0]
+        elif not os.path.exists(self.name):
+            self._place, _, quantization = self.name.rpartition(":")
+            self._gguf_file = self._one_of(names.in_folder(self._place), quantization)
+
+    def _resolve_gguf(self, quantization: str, revision: str) -> str:
+        """It downloads the first part, since that is where the tokenizer is."""
+        from huggingface_hub import HfApi, errors, hf_hub_download, snapshot_download
+
+        cached: list[str] = []
+        with suppress(errors.LocalEntryNotFoundError, errors.HFValidationError):
+            # No pattern, since a snapshot need not be complete.
+            folder = snapshot_download(
+                self._place, revision=revision, local_files_only=True, allow_patterns=[]
+            )
+            cached = names.in_folder(folder)
+        is_cached = bool(names.matching(cached, quantization))
+        offline = is_cached and _is_commit(revision)
+        try:
+            files = cached if offline else HfApi().list_repo_files(self._place, revision=revision)
+        except Exception as error:  # the hub's client raises its HTTP library's errors too
+            if not is_cached:
+                raise self._refusal(error, "list of files", revision) from None
+            files, offline = cached, True
+        self._gguf_file = file = self._one_of(files, quantization)
+        if file not in cached:
+            print(f"downloading {file} of {self._place}", file=sys.stderr)
+        try:
+            path = hf_hub_download(self._place, file, revision=revision, local_files_only=offline)
+        except Exception as error:
+            raise self._refusal(error, file, revision) from None
+        return Path(path).parents[file.count("/")].name
+
+    def _one_of(self, files: list[str], quantization: str) -> str:
+        match names.matching(files, quantization):
+            case [file]:
+                return file
+            case []:
+                others = ", ".join(names.quantizations(files)) or "none"
+                raise LoadError(f"{self._place} has no GGUF file for {quantization}; it has: {others:.600}")
+            case several:
+                raise LoadError(
+                    f"{self.name} fits several files, so write one after the colon: {several!a:.600}"
+                )
+
     def _refusal(self, error: Exception, file: str, revision: str) -> LoadError:
         from huggingface_hub import errors
 
@@ -160,7 +243,7 @@ class Files:
             case errors.RepositoryNotFoundError() | errors.HFValidationError():
                 problem = "is neither a folder nor a model on the hub that you have access to"
             case errors.RemoteEntryNotFoundError():
-                problem = f"has no {file}"
+                problem = f"has no {file}" + _FOR_GGUF * (file == CONFIG)
             case errors.LocalEntryNotFoundError():
                 problem = (
                     f"is not a folder, and its {file} cannot be downloaded: "

@@ -14,6 +14,7 @@ from msgspec import Raw, Struct, structs
 
 from logitline_protocol.engine import LoadError
 from logitline_protocol.files import CONFIG, Files, converted, one_line
+from logitline_protocol.gguf.header import Header
 
 _WHOLE, _SETTINGS = "tokenizer.json", "tokenizer_config.json"
 _OLDER_FORMATS = ("vocab.json", "tokenizer.model", "tiktoken.model", "tekken.json")
@@ -25,7 +26,7 @@ _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_
 
 
 class Unconvertible(LoadError):
-    """The tokenizer is in an older format, and may only need a library that is not installed."""
+    """The tokenizer may be sound: it needs a library that is not installed, or is of an unknown kind."""
 
 
 @dataclass(frozen=True)
@@ -94,14 +95,17 @@ def tokenizer_files(model: Files, tokenizer: str | None) -> Files:
 def read_tokenizer(files: Files, config: dict[str, Any]) -> SavedTokenizer | None:
     """`config` is the model's. Raises LoadError."""
     path = files.find(_WHOLE)
-    if path is None and not any(map(files.find, _OLDER_FORMATS)):
+    embedded = _from_gguf(files.gguf) if files.gguf else None
+    if not (embedded or path or any(map(files.find, _OLDER_FORMATS))):
         return None
     settings = files.json(_SETTINGS, dict[str, Any]) or {}
     # A multimodal model may keep its template with its processor.
     if not settings.get("chat_template") and (processor := files.json("chat_template.json", _Template)):
         settings["chat_template"] = processor.chat_template
     try:
-        if path is None or settings.get("fix_mistral_regex"):
+        if embedded:
+            text = embedded
+        elif path is None or settings.get("fix_mistral_regex"):
             text, implied = _from_transformers(files, settings, config)
             settings = implied | {key: value for key, value in settings.items() if value is not None}
         else:
@@ -185,6 +189,16 @@ def _digest(ids: dict[str, int], first_new: int, size: int | None) -> str:
     while pieces and ids[pieces[-1]] >= first_new and "pad" in pieces[-1].lower():
         pieces.pop()
     return hashlib.sha256(msgspec.json.encode([pieces, [ids[piece] for piece in pieces]])).hexdigest()[:16]
+
+
+def _from_gguf(header: Header) -> bytes | None:
+    # Imported here because the usual tokenizer needs no library.
+    from logitline_protocol.gguf.tokenizer import UnknownTokenizer, tokenizer_json
+
+    try:
+        return tokenizer_json(header)
+    except UnknownTokenizer as error:
+        raise Unconvertible(str(error)) from None
 
 
 def _from_transformers(

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -24,7 +25,9 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(self.do_HEAD())
 
     def do_HEAD(self):
-        name, _, rest = self.path[1:].partition("/resolve/")
+        is_listing = self.path.startswith("/api/models/")
+        route = self.path.removeprefix("/api/models").partition("?")[0]
+        name, _, rest = route[1:].partition("/tree/" if is_listing else "/resolve/")
         revision, _, file = rest.partition("/")
         commit = self.server.branches.get((name, revision), revision)
         if name in self.server.gated:
@@ -33,6 +36,11 @@ class _Handler(BaseHTTPRequestHandler):
             return self._reply(404, {"X-Error-Code": "RepoNotFound"})
         if commit not in self.server.commits:
             return self._reply(404, {"X-Error-Code": "RevisionNotFound"})
+        if is_listing:
+            folder = self.server.commits[commit]
+            files = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+            listing = [{"type": "file", "path": file, "size": 0, "oid": ""} for file in files]
+            return self._reply(200, {}, json.dumps(listing).encode())
         if not (path := self.server.commits[commit] / file).is_file():
             return self._reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         content = path.read_bytes()

@@ -30,7 +30,13 @@ class Checkpoint:
         self.name = name
         self._report = report
         self._files = files = Files(name, revision)
-        self.config = config = files.config()
+        self._gguf = None
+        if files.gguf:
+            # Imported here because other checkpoints need not wait for the gguf library.
+            from logitline_worker.checkpoint.gguf.model import GgufModel
+
+            self._gguf = GgufModel(files, files.gguf, report)
+        self.config = config = self._gguf.config if self._gguf else files.config()
         self._first: tuple[str, str | None] = predecessor._first if predecessor else (name, files.commit)
         self._tokenizer_is_given: bool = predecessor._tokenizer_is_given if predecessor else bool(tokenizer)
         served = predecessor._tokenizer if predecessor else None
@@ -50,6 +56,11 @@ class Checkpoint:
         return Checkpoint(name, self._report, commit if name == first_name else None, predecessor=self)
 
     @property
+    def is_quantized(self) -> bool:
+        """Whether it is a GGUF file with any quantized tensor."""
+        return self._gguf is not None and self._gguf.container.is_quantized
+
+    @property
     def tokenizer_json(self) -> str | None:
         return self._tokenizer.json.decode() if self._tokenizer else None
 
@@ -60,6 +71,10 @@ class Checkpoint:
     @contextmanager
     def tensors(self, usual_name: Callable[[str], str]) -> Iterator[Tensors]:
         """All that is read of them must be read within the block."""
+        if self._gguf:
+            yield self._gguf.tensors()
+            self._gguf.container.check_unchanged()
+            return
         shards = Shards(self._files, self._report)
         yield Tensors(self.name, {usual_name(name): saved for name, saved in shards.tensors.items()})
         shards.check_unchanged()

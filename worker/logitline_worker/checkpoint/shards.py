@@ -1,7 +1,8 @@
 """The files that hold a checkpoint's tensors."""
 
+import os
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -24,12 +25,11 @@ class _Index(msgspec.Struct):
 class Shards:
     def __init__(self, files: Files, report: Callable[[str], None]) -> None:
         paths, reader = _find(files, report, ("model.safetensors", "pytorch_model.bin"))
-        self._stamps = {path: _stamp(path) for path in paths}
+        self._statuses = {path: _status(path) for path in paths}
         self.tensors = {name: saved for path in paths for name, saved in reader(path).items()}
 
     def check_unchanged(self) -> None:
-        for path, stamp in self._stamps.items():
-            _check_unchanged(path, stamp)
+        check_unchanged(self._statuses)
 
 
 def read_whole(
@@ -39,20 +39,21 @@ def read_whole(
     paths, reader = _find(files, report, names)
     tensors: dict[str, torch.Tensor] = {}
     for path in paths:
-        stamp = _stamp(path)
+        status = _status(path)
         if reader is _safetensors:
             with _opened(path) as shard:
                 tensors |= {name: shard.get_tensor(name).clone() for name in shard.keys()}  # noqa: SIM118 (no dict)
         else:
             tensors |= {name: saved.read() for name, saved in reader(path).items()}
-        _check_unchanged(path, stamp)
+        check_unchanged({path: status})
     return tensors
 
 
-def _check_unchanged(path: Path, stamp: tuple[int, int, int]) -> None:
+def check_unchanged(statuses: Mapping[Path, os.stat_result]) -> None:
     """A trainer may rewrite a file at any point of a load, which then mixes two versions."""
-    if _stamp(path) != stamp:
-        raise LoadError(f"{path} was rewritten while it was read")
+    for path, status in statuses.items():
+        if _stamp(_status(path)) != _stamp(status):
+            raise LoadError(f"{path} was rewritten while it was read")
 
 
 def _find(
@@ -72,11 +73,14 @@ def _find(
     raise files.lacks(f"has no {names[0]} or {names[1]}, whole or in shards")
 
 
-def _stamp(path: Path) -> tuple[int, int, int]:
+def _status(path: Path) -> os.stat_result:
     try:
-        status = path.stat()
+        return path.stat()
     except OSError as error:
         raise LoadError(f"{path} cannot be read: {error.strerror}") from None
+
+
+def _stamp(status: os.stat_result) -> tuple[int, int, int]:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 

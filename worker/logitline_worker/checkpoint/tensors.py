@@ -25,6 +25,9 @@ class Tensors:
     Without `saved`, it has no optional tensor and pretends to have all others: enough to see a model's ops.
     """
 
+    # GGUF has a few tensors as ops take them: no matrix transposed or interleaved, and no norm less 1.
+    is_gguf = False
+
     def __init__(self, source: str = "", saved: Mapping[str, Saved] | None = None) -> None:
         self.source, self._saved, self._prefix = source, saved, ""
         self.taken: dict[str, tuple[int, ...]] = {}
@@ -75,6 +78,10 @@ def _checked(name: str, tensor: Tensor, shape: tuple[int, ...], dtypes: tuple[to
         raise LoadError(
             f"{name} is {tensor.dtype} {list(tensor.shape)}; config.json needs {list(shape)} in {types}"
         )
+    return check_finite(name, tensor)
+
+
+def check_finite(name: str, tensor: Tensor) -> Tensor:
     if not all(extreme.isfinite() for extreme in tensor.aminmax()):
         raise LoadError(f"{name} holds NaN or infinity")
     return tensor

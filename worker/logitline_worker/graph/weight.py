@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from logitline_worker.graph.quantized import Quantized
+from logitline_worker.graph.quantized import KINDS, Quantized
 
+LARGEST_MXFP4_SCALE = 252  # above it, a value may be infinite in float32
 _OUTPUTS_TOGETHER = 16  # a back end may need so many of one kind
 _MXFP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
@@ -43,6 +44,7 @@ class Weight:
     is_bfloat16: bool = False  # which a back end may pack
     is_quantized: bool = False
     parts: tuple["Weight", ...] = ()  # of a quantized one that was joined, each of which has its own kind
+    kind: str = ""  # of one whose `stored` gives Quantized
 
     @property
     def size(self) -> int:
@@ -70,16 +72,23 @@ class Weight:
         bits = 32 if self.is_quantized else self.bits
         return Weight(tuple(shape), bits, lambda: change(self.read()), self.is_bfloat16)
 
-    def reordered(self, change: Callable[[Tensor], Tensor]) -> "Weight":
-        """Like `changed`, for a change that leaves the last dimension alone. It stays quantized."""
-        if self.parts or not self.is_quantized:
+    def has_whole_blocks(self, columns: int) -> bool:
+        """Whether it is quantized, and each so many of its columns have bytes of their own."""
+        return bool(self.kind) and columns % KINDS[self.kind].inputs == 0
+
+    def reordered(self, change: Callable[[Tensor], Tensor], columns: int = 0) -> "Weight":
+        """Like `changed`, for a change that leaves the last dimension alone. It stays quantized.
+
+        Or the change moves so many `columns` at a time, and it stays quantized if those are whole blocks.
+        """
+        if self.parts or not self.is_quantized or (columns and not self.has_whole_blocks(columns)):
             return self.changed(change)
 
         def stored() -> Quantized:
             [whole] = self.quantized()
             return replace(whole, data=change(whole.data))
 
-        return replace(self.changed(change), bits=self.bits, stored=stored, is_quantized=True)
+        return replace(self, shape=self.changed(change).shape, stored=stored)
 
     def mapped(self, function: Callable[[Tensor], Tensor]) -> "Weight":
         """With each value changed, in float32."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from logitline_worker.checkpoint.tensors import Tensors
 from logitline_worker.graph.adapters import Arrangement, Layer
 from logitline_worker.graph.ops import Activate, Activation, Linear, Norm, Rotate, Store
+from logitline_worker.graph.quantized import Quantized
 from logitline_worker.graph.rotary import Rotary
 from logitline_worker.graph.state import KeyValues
 from logitline_worker.graph.values import Value, apply
@@ -24,7 +25,7 @@ def linear(x: Value, weights: Tensors, arranged: Arrangement | None = None, /, *
 
     def stacked(part: str, *inputs: int) -> Weight:
         first, *others = (weights.take(f"{name}.{part}", count, *inputs) for name, count in outputs.items())
-        return joined([first.changed(arranged) if arranged else first, *others])
+        return joined([first.reordered(arranged) if arranged else first, *others])
 
     starts = accumulate(outputs.values(), initial=0)
     first, *others = map(Layer, map(weights.full_name, outputs), outputs.values(), starts)
@@ -39,6 +40,14 @@ def linears(x: Value, weights: Tensors, **outputs: int) -> list[Value]:
 
 def layer_norm(x: Value, weights: Tensors, epsilon: float) -> Value:
     return apply(Norm(x, x.width, epsilon, weights.take("weight", x.width), weights.take("bias", x.width)))
+
+
+def shifted_norm(x: Value, weights: Tensors, size: int, epsilon: float) -> Value:
+    """An RMS norm whose factors transformers saves less 1."""
+    weight = weights.take("weight", size)
+    return apply(
+        Norm(x, size, epsilon, weight if weights.is_gguf else weight.mapped(lambda saved: saved + 1))
+    )
 
 
 def gated(x: Value, activation: Activation) -> Value:
@@ -63,15 +72,17 @@ def stored(keys: Value, values: Value, head_size: int) -> KeyValues:
 
 def parts(whole: Weight, count: int, dimension: int) -> list[Weight]:
     """Equal parts of a large tensor. Read in order, they read it once, and it is let go after the last."""
-    read_whole = cache(whole.read)
+    shape = tuple(size // count if place == dimension else size for place, size in enumerate(whole.shape))
+    if whole.is_quantized and not whole.has_whole_blocks(shape[-1]):
+        whole = whole.changed(Tensor.contiguous)
+    read_whole = cache(lambda: whole.quantized()[0].data if whole.is_quantized else whole.read())
 
-    def read(number: int) -> Tensor:
+    def read(number: int) -> Tensor | Quantized:
         part = read_whole().chunk(count, dimension)[number].contiguous()
         if number == count - 1:
             read_whole.cache_clear()
-        return part
+        return Quantized(whole.kind, part) if whole.is_quantized else part
 
-    shape = tuple(size // count if place == dimension else size for place, size in enumerate(whole.shape))
     return [replace(whole, shape=shape, stored=partial(read, number)) for number in range(count)]
 
 

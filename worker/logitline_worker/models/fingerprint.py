@@ -43,7 +43,7 @@ def _first_description(decoder: Decoder) -> dict[str, Any] | None:
     if family not in _FIRST_FAMILIES or decoder.activation.name not in _FIRST_ACTIVATIONS:
         return None
     rope = decoder.rope(0)
-    if rope and (rope.rope_type not in _FIRST_ROPE_TYPES or rope.partial_rotary_factor != 1):
+    if rope and (rope.rope_type not in _FIRST_ROPE_TYPES or rope.partial_rotary_factor != 1 or rope.divisors):
         return None
     return {
         "family": family,

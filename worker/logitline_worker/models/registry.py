@@ -59,7 +59,7 @@ def build(decoder: Decoder, weights: Tensors) -> Graph:
     logits = decoder.build(graph, weights)
     assert logits == graph.nodes[-1].out
     for name in weights.untaken:
-        if _WITHIN_THE_MODEL.match(name) and not re.search(decoder.unused, name):
+        if weights.is_gguf or (_WITHIN_THE_MODEL.match(name) and not re.search(decoder.unused, name)):
             raise LoadError(f"{weights.source} has a tensor that its architecture does not use: {name}")
     return graph
 

@@ -43,6 +43,8 @@ class Rope(Struct, frozen=True):
     # LongRoPE, of whose two lists only the one in use is kept
     short_factor: tuple[Positive, ...] = ()
     long_factor: tuple[Positive, ...] = ()
+    # GGUF's, one for each frequency, in place of what Llama 3's and the proportional type do
+    divisors: tuple[Positive, ...] = ()
 
     @classmethod
     def read(cls, given: dict[str, Any], context: int, original: int | None, **defaults: Any) -> "Rope":
@@ -80,6 +82,7 @@ class Rope(Struct, frozen=True):
         try:
             with np.errstate(divide="raise", over="raise", invalid="raise"):
                 frequencies = self._frequencies(head_size).astype(np.float32)
+                frequencies /= np.array(self.divisors or 1, np.float32)
             magnitude = self._magnitude()
         except (ArithmeticError, ValueError):
             frequencies, magnitude = np.empty(0, np.float32), math.nan

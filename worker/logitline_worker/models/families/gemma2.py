@@ -6,7 +6,7 @@ from dataclasses import replace
 from msgspec import field
 
 from logitline_worker.checkpoint.tensors import Tensors
-from logitline_worker.graph.ops import Activate, Activation, Attend, Norm
+from logitline_worker.graph.ops import Activate, Activation, Attend
 from logitline_worker.graph.values import Graph, Value, apply
 from logitline_worker.graph.weight import Weight
 from logitline_worker.models import blocks
@@ -55,9 +55,7 @@ class Gemma2(Sliding, kw_only=True):
         return self.mlp(self.norm(x, weights / "pre_feedforward_layernorm"), weights, number)
 
     def norm(self, x: Value, weights: Tensors, size: int = 0) -> Value:
-        size = size or x.width
-        weight = weights.take("weight", size).mapped(lambda saved: saved + 1)
-        return apply(Norm(x, size, self.rms_norm_eps, weight))
+        return blocks.shifted_norm(x, weights, size or x.width, self.rms_norm_eps)
 
     def scoring(self, attend: Attend, weights: Tensors) -> Attend:
         return replace(attend, softcap=self.attn_logit_softcapping or 0.0)

@@ -64,7 +64,10 @@ class Gpt2(Decoder, kw_only=True):
 
 
 def _linear(x: Value, weights: Tensors, outputs: int) -> Value:
-    weight = weights.take("weight", x.width, outputs).changed(lambda saved: saved.T)
+    if weights.is_gguf:
+        weight = weights.take("weight", outputs, x.width)
+    else:
+        weight = weights.take("weight", x.width, outputs).changed(lambda saved: saved.T)
     layer = Layer(weights.full_name("").removesuffix("."), outputs)
     return apply(Linear(x, weight, weights.optional("bias", outputs), (layer,)))
 

@@ -10,7 +10,7 @@ from logitline_protocol.engine import LoadError
 from logitline_worker.checkpoint.tensors import Tensors
 from logitline_worker.graph.ops import Activation, Attend
 from logitline_worker.graph.values import Value
-from logitline_worker.graph.weight import Mxfp4, Weight
+from logitline_worker.graph.weight import LARGEST_MXFP4_SCALE, Mxfp4, Weight
 from logitline_worker.models import blocks
 from logitline_worker.models.decoder import Sliding
 from logitline_worker.models.experts import COUNT_SPELLINGS, mixture, routed
@@ -18,7 +18,6 @@ from logitline_worker.models.options import Count, Positive, Window
 
 _YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
 _BLOCK = 32
-_LARGEST_SCALE = 252  # above it, a value may be infinite in float32
 
 
 class GptOss(Sliding, kw_only=True):
@@ -73,13 +72,16 @@ class GptOss(Sliding, kw_only=True):
         route = routed(
             blocks.linear(x, layer_weights / "mlp", router=count), self.num_experts_per_tok, number
         )
-        up_bias = weights.take("gate_up_proj_bias", count, 2 * width).changed(_gates_first)
+        up_bias = weights.take("gate_up_proj_bias", count, 2 * width)
+        up_bias = up_bias if weights.is_gguf else up_bias.changed(_gates_first)
         biases = up_bias, weights.take("down_proj_bias", count, x.width)
         return mixture(
             x, route, weights, (up, down), self.activation, biases=biases, gates_first=_ones_gates_first
         )
 
     def _matrix(self, weights: Tensors, name: str, outputs: int, inputs: int, *, interleaved: bool) -> Weight:
+        if weights.is_gguf:
+            return weights.take(name, self.experts, outputs, inputs)
         ordered = _gates_first if interleaved else Tensor.contiguous
         if name in weights or not (self.quantization_config or f"{name}_blocks" in weights):
             return weights.take(name, self.experts, inputs, outputs).changed(lambda saved: ordered(saved.mT))
@@ -90,7 +92,7 @@ class GptOss(Sliding, kw_only=True):
         scales = weights.take(f"{name}_scales", *shape, dtypes=(torch.uint8,))
 
         def stored() -> Mxfp4:
-            if (exponents := scales.read()).max() > _LARGEST_SCALE:
+            if (exponents := scales.read()).max() > LARGEST_MXFP4_SCALE:
                 raise LoadError(f"a {name}_scales holds NaN or infinity")
             return Mxfp4(ordered(codes.read()), ordered(exponents))
 

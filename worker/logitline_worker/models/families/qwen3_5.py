@@ -57,10 +57,7 @@ class Qwen35(Decoder, kw_only=True):
         return x + self.mlp(self.norm(x, weights / "post_attention_layernorm"), weights, number)
 
     def norm(self, x: Value, weights: Tensors, size: int = 0) -> Value:
-        size = size or x.width
-        return apply(
-            Norm(x, size, self.rms_norm_eps, weights.take("weight", size).mapped(lambda saved: saved + 1))
-        )
+        return blocks.shifted_norm(x, weights, size or x.width, self.rms_norm_eps)
 
     def attention(self, x: Value, weights: Tensors, number: int) -> Value:
         size = self.head_size
@@ -90,9 +87,9 @@ class Qwen35(Decoder, kw_only=True):
             heads * value_size,
             self.linear_conv_kernel_dim,
         )
-        mixed, gates, write, forget = blocks.linears(
-            x, weights, in_proj_qkv=2 * narrow + wide, in_proj_z=wide, in_proj_b=heads, in_proj_a=heads
-        )
+        mixed, gates = blocks.linears(x, weights, in_proj_qkv=2 * narrow + wide, in_proj_z=wide)
+        # Apart, since a quantized file may keep these few rows as floats, which would widen the others.
+        write, forget = blocks.linears(x, weights, in_proj_b=heads, in_proj_a=heads)
         filters = weights.take("conv1d.weight", mixed.width, 1, taps).changed(lambda saved: saved[:, 0])
         convolved = apply(Convolve(mixed, filters, _recurrence(x, (taps - 1) * mixed.width)))
         queries, keys, values = convolved.split(narrow, narrow, wide)

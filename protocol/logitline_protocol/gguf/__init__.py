@@ -1,0 +1,1 @@
+"""What the router and the workers both read of a GGUF file."""
