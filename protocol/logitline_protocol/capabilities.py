@@ -30,7 +30,7 @@ def unmet(ready: Ready, begin: Begin) -> Unmet | None:
 
 def _context(ready: Ready, begin: Begin) -> Unmet | None:
     prompt = len(begin.ids) - begin.params.resume
-    if prompt + max(begin.max_new - 1, 0) <= ready.ctx:
+    if prompt + (begin.max_new or 1) - 1 <= ready.ctx:
         return None
     limit = f"This model's maximum context length is {ready.ctx} tokens, but the prompt has {prompt}"
     if prompt > ready.ctx:
@@ -102,8 +102,8 @@ def _vocabulary(ready: Ready, begin: Begin) -> Unmet | None:
         ("stop_ids", params.stop_ids),
         ("allowed", params.allowed),
         ("ids", params.ids),
-        ("bias", derived(params.bias, biased_ids)),
-        ("banned", derived(params.banned, _banned_ids)),
+        ("bias", derived(params.bias, biased_ids) if params.bias else ()),
+        ("banned", derived(params.banned, _banned_ids) if params.banned else ()),
     ):
         if ids and outside(ids, ready.vocab):
             return Unmet(key, f"A token id is outside the vocabulary. Use ids from 0 to {ready.vocab - 1}.")
@@ -124,7 +124,7 @@ def texts_of(params: Params) -> tuple[tuple[str, str], ...]:
         ("grammar", params.grammar),
         ("processor_params", params.processor_params),
         ("salt", params.salt),
-        ("beam_stops", derived(params.beam_stops, _joined)),
+        ("beam_stops", derived(params.beam_stops, _joined) if params.beam_stops else ""),
     )
 
 
@@ -134,6 +134,6 @@ def _joined(texts: tuple[str, ...]) -> str:
 
 def _text_sizes(params: Params) -> Unmet | None:
     for key, text in texts_of(params):
-        if len(text) > MAX_TEXT:
+        if text and len(text) > MAX_TEXT:
             return Unmet(key, f"The text has {len(text)} characters. Shorten it to {MAX_TEXT}.")
     return None

@@ -74,6 +74,9 @@ class BeginError(ProtocolError):
 def encode(message: Command | Reply) -> str:
     """One line of ASCII, without its newline."""
     match message:
+        case Begin():
+            keys = _PARAMS.write(message.params)
+            return f"BGEN {message.slot} {message.max_new}{keys} {write_ids(message.ids)}"
         case Token():
             return f"T {message.slot} {message.index} {message.id}"
         case Logprob():
@@ -82,8 +85,6 @@ def encode(message: Command | Reply) -> str:
             return f"PLP {message.slot} {message.position} {_write_scores(message.scores)}"
         case Done():
             return f"DONE {message.slot} {message.reason}{_DONE.write(message)}"
-        case Begin(slot, max_new, ids, params):
-            return f"BGEN {slot} {max_new}{_PARAMS.write(params)} {write_ids(ids)}"
         case Share(number, text):
             return f"SHARE {number} {text}"
         case Unshare(number):

@@ -1,6 +1,8 @@
 """The `key=value` fields of a line, derived from the fields of a struct."""
 
 from collections.abc import Callable, Iterable
+from itertools import compress
+from operator import ne
 from typing import Any, NamedTuple, get_args
 
 from msgspec import Struct, structs
@@ -8,7 +10,7 @@ from msgspec import Struct, structs
 from logitline_protocol import values
 from logitline_protocol.borrowed import Borrowed
 from logitline_protocol.lines import Feature
-from logitline_protocol.shared import derived
+from logitline_protocol.shared import SHARED, derived
 
 
 class _Form(NamedTuple):
@@ -77,20 +79,21 @@ class Keys:
     ) -> None:
         fields = [field for field in structs.fields(struct) if field.name not in positional]
         self._forms = {f.name: _FORMS.get(f.type) or _Form(str, word_reader(f.type)) for f in fields}
-        self._omitted = [(f.name, object() if f.name in always else f.default) for f in fields]
+        self._names = struct.__struct_fields__
+        self._omitted = [object() if f.name in always else f.default for f in structs.fields(struct)]
         self._required = [f.name for f in fields if f.required]
 
     def write(self, struct: Struct) -> str:
         """Each field that is not at its default, after a space."""
         text = ""
-        for name, default in self._omitted:
-            value = getattr(struct, name)
-            if value != default:
-                text += f" {name}={self.write_value(name, value)}"
+        for name in compress(self._names, map(ne, structs.astuple(struct), self._omitted)):
+            if name in self._forms:
+                text += f" {name}={self.write_value(name, getattr(struct, name))}"
         return text
 
     def write_value(self, name: str, value: Any) -> str:
-        return str(value) if type(value) is values.Reference else derived(value, self._forms[name].write)
+        write = str if type(value) is values.Reference else self._forms[name].write
+        return derived(value, write) if type(value) in SHARED else write(value)
 
     def read(
         self, fields: Iterable[str], *, skip_unknown: bool, borrowed: Borrowed | None = None

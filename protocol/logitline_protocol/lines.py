@@ -1,7 +1,7 @@
 """One struct for each line of the protocol. docs/protocol.md gives their text."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, final
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -140,9 +140,10 @@ class Detach(Struct):
     adapter: str
 
 
-# Engine to router
+# Engine to router. These are final, so that `type(line) is Token` tells them apart.
 
 
+@final
 class Ready(Struct, frozen=True, kw_only=True):
     """What an engine can do. It answers HELLO, and comes again when the weights change."""
 
@@ -162,6 +163,7 @@ class Ready(Struct, frozen=True, kw_only=True):
     routing: tuple[int, ...] = ()  # with the feature `experts`: the layers, and the experts of each
 
 
+@final
 class Token(Struct):
     """T. `index` counts from the start of the output, so a resumed slot starts at `resume`."""
 
@@ -181,6 +183,7 @@ class Scores(Struct):
     named_logprobs: list[float] = []
 
 
+@final
 class Logprob(Struct):
     """LP. Follows its T."""
 
@@ -189,6 +192,7 @@ class Logprob(Struct):
     scores: Scores
 
 
+@final
 class PromptLogprob(Struct):
     """PLP. One for each prompt position from `prompt_start` on, in order, before any T or BEAM."""
 
@@ -197,6 +201,7 @@ class PromptLogprob(Struct):
     scores: Scores
 
 
+@final
 class Experts(Struct):
     """EXP. Those that one position was routed to, layer by layer. It comes before the T that it led to."""
 
@@ -205,6 +210,7 @@ class Experts(Struct):
     ids: list[int]
 
 
+@final
 class Beam(Struct):
     """BEAM. Opens one result of a beam search, best first; its T and LP lines follow from index 0."""
 
@@ -215,6 +221,7 @@ class Beam(Struct):
     reason: Reason
 
 
+@final
 class Done(Struct):
     """DONE. With reason `stop`, the last T was one of `stop_ids`."""
 
@@ -225,6 +232,7 @@ class Done(Struct):
     compiled: int = 0  # kernel compilations while the slot was open
 
 
+@final
 class Error(Struct):
     """ERR."""
 
@@ -245,11 +253,13 @@ class Status(Struct, kw_only=True):
     loading: int = 0  # 1 while a LOAD is reading weights, when no step runs
 
 
+@final
 class Pong(Struct):
     number: int
     status: Status
 
 
+@final
 class Ok(Struct):
     """Answers FLUSH, STAGE, LOAD or ATTACH."""
 
@@ -257,6 +267,7 @@ class Ok(Struct):
     adapter: str = ""  # after ATTACH: a digest of all in it that affects the bits
 
 
+@final
 class Fail(Struct):
     """Takes the place of OK. Nothing has changed."""
 
@@ -264,6 +275,7 @@ class Fail(Struct):
     text: str
 
 
+@final
 class Bye(Struct):
     """The engine is closing this connection."""
 

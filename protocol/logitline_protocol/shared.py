@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import chain
-from typing import Any, TypeVar, cast, overload
+from typing import Any, TypeVar, cast, final, overload
 
 Value = TypeVar("Value")
 Result = TypeVar("Result")
@@ -29,10 +29,12 @@ SHARED = (SharedTuple, SharedText, SharedIds)
 
 def shared(value: Value) -> Value:
     """An equal tuple or text, marked as shared if it is large."""
-    if isinstance(value, tuple) and not isinstance(value, SHARED) and value:
+    if not value or isinstance(value, SHARED):
+        return value
+    if isinstance(value, tuple):
         size = sum(map(len, value)) if isinstance(value[0], str) else len(value)
         return cast(Value, SharedTuple(value) if size >= LARGE else value)
-    if isinstance(value, str) and not isinstance(value, SHARED) and len(value) >= LARGE:
+    if isinstance(value, str) and len(value) >= LARGE:
         return cast(Value, SharedText(value))
     return value
 
@@ -47,13 +49,14 @@ def derived(value: Value, compute: Callable[..., Result], *arguments: Hashable) 
     return known[key]
 
 
+@final  # so `type(ids) is Ids` will do, where isinstance would go through the abstract base
 class Ids(Sequence[int]):
     """Token ids as runs, which other prompts may have too. It reads like a list, and its slices are lists."""
 
     __slots__ = ("_length", "runs")
 
     def __init__(self, *runs: Sequence[int]) -> None:
-        self.runs: tuple[Sequence[int], ...] = tuple(run for each in runs for run in runs_of(each) if run)
+        self.runs: tuple[Sequence[int], ...] = tuple([run for each in runs for run in runs_of(each) if run])
         self._length = sum(map(len, self.runs))
 
     def __len__(self) -> int:
@@ -93,7 +96,7 @@ class Ids(Sequence[int]):
 
 
 def runs_of(ids: Sequence[int]) -> Iterable[Sequence[int]]:
-    return ids.runs if isinstance(ids, Ids) else (ids,)
+    return ids.runs if type(ids) is Ids else (ids,)
 
 
 def compact_ids(ids: Sequence[int]) -> Sequence[int]:
@@ -117,7 +120,9 @@ def shared_ids(ids: Sequence[int]) -> Sequence[int]:
 
 def outside(ids: Sequence[int], vocab: int) -> bool:
     """Whether any id is not one of so many."""
-    return any(derived(run, _outside, vocab) for run in runs_of(ids))
+    if type(ids) is Ids:
+        return any(outside(run, vocab) for run in ids.runs)
+    return derived(ids, _outside, vocab) if len(ids) >= LARGE else _outside(ids, vocab)
 
 
 def _outside(ids: Sequence[int], vocab: int) -> bool:

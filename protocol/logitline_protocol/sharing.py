@@ -1,8 +1,9 @@
 """The router's side of SHARE and UNSHARE: each shared value crosses a connection once."""
 
-import itertools
 from collections.abc import Hashable
 from dataclasses import dataclass
+from itertools import compress, count
+from operator import attrgetter
 from typing import Any
 
 from msgspec.structs import replace
@@ -23,6 +24,7 @@ _SHAREABLE = (
     "beam_stops",
     "salt",
 )
+_shareable_values = attrgetter(*_SHAREABLE)
 
 
 @dataclass(slots=True)
@@ -36,31 +38,29 @@ class Lender:
     """One for each connection to an engine that declares `share`. A holder is whatever makes requests."""
 
     def __init__(self) -> None:
-        self._numbers = itertools.count()
+        self._numbers = count()
         self._loans: dict[int, _Loan] = {}  # by identity, since a comparison would cost what sharing saves
         self._held: dict[Hashable, set[int]] = {}
 
     def begin(self, begin: Begin, holder: Hashable) -> list[Command]:
         """What to send in the place of this BGEN."""
         commands: list[Command] = []
-
-        def refer(value: Any, key: str | None) -> Any:
-            if (loan := self._loans.get(id(value))) is None:
-                loan = self._loans[id(value)] = _Loan(Reference(next(self._numbers)), value)
-                text = write_key(key, value) if key else write_ids(value)
-                commands.append(Share(loan.reference.number, text))
-            if id(value) not in (held := self._held.setdefault(holder, set())):
-                held.add(id(value))
-                loan.holders += 1
-            return loan.reference
-
         params, ids = begin.params, begin.ids
-        for key in _SHAREABLE:
-            if isinstance(value := getattr(params, key), SHARED):
-                params = replace(params, **{key: refer(value, key)})
-        if isinstance(ids, Ids):
-            ids = Ids(*([refer(run, None)] if getattr(run, "repeated", False) else run for run in ids.runs))
-        return [*commands, Begin(begin.slot, begin.max_new, ids, params)]
+        values = _shareable_values(params)
+        for key, value in compress(zip(_SHAREABLE, values, strict=True), values):
+            if isinstance(value, SHARED):
+                params = replace(params, **{key: self._refer(value, key, holder, commands)})
+        if type(ids) is Ids:
+            runs = [*ids.runs]
+            for place, run in enumerate(runs):
+                if getattr(run, "repeated", False):
+                    runs[place] = [self._refer(run, None, holder, commands)]
+            ids = Ids(*runs)
+        commands.append(Begin(begin.slot, begin.max_new, ids, params))
+        return commands
+
+    def has_lent(self, holder: Hashable) -> bool:
+        return holder in self._held
 
     def release(self, holder: Hashable) -> list[Command]:
         """What to send once the holder will begin nothing more."""
@@ -71,6 +71,15 @@ class Lender:
                 commands.append(Unshare(self._loans.pop(identity).reference.number))
         return commands
 
+    def _refer(self, value: Any, key: str | None, holder: Hashable, commands: list[Command]) -> Any:
+        if (loan := self._loans.get(id(value))) is None:
+            loan = self._loans[id(value)] = _Loan(Reference(next(self._numbers)), value)
+            commands.append(Share(loan.reference.number, write_key(key, value) if key else write_ids(value)))
+        if id(value) not in (held := self._held.setdefault(holder, set())):
+            held.add(id(value))
+            loan.holders += 1
+        return loan.reference
+
 
 def size_of(command: Command) -> int:
     """Roughly how much work it is to write the command out, in values."""
@@ -78,5 +87,7 @@ def size_of(command: Command) -> int:
         return len(command.text) // 8
     if not isinstance(command, Begin):
         return 1
-    values = (getattr(command.params, key) for key in _SHAREABLE)
-    return len(command.ids) + sum(len(value) for value in values if not isinstance(value, Reference))
+    size = len(command.ids)
+    for value in filter(None, _shareable_values(command.params)):
+        size += 0 if type(value) is Reference else len(value)
+    return size

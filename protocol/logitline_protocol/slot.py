@@ -50,27 +50,27 @@ class SlotState:
     def accept(self, line: SlotLine) -> None:
         if self.ended:
             raise self._fault("a line after the slot's end")
-        match line:
-            case Logprob():
-                self._accept_logprob(line)
-            case Error():
-                self.ended = True
-            case _ if self._logprob_due:
-                raise self._fault(f"no LP line for token {self._next_index - 1}")
-            case PromptLogprob():
-                self._accept_prompt_logprob(line)
-            case Experts():
-                self._accept_experts(line)
-            case Done(reason="cancel"):
-                self.ended = True
-            case _ if self._next_position < self._prompt_length:
-                raise self._fault(f"no PLP line for position {self._next_position}")
-            case Token():
-                self._accept_token(line)
-            case Beam():
-                self._accept_beam(line)
-            case Done():
-                self._accept_done(line)
+        # Not `match` or isinstance: each miss of theirs calls the structs' metaclass, for every line.
+        if type(line) is Logprob:
+            self._accept_logprob(line)
+        elif type(line) is Error:
+            self.ended = True
+        elif self._logprob_due:
+            raise self._fault(f"no LP line for token {self._next_index - 1}")
+        elif type(line) is PromptLogprob:
+            self._accept_prompt_logprob(line)
+        elif type(line) is Experts:
+            self._accept_experts(line)
+        elif type(line) is Done and line.reason == "cancel":
+            self.ended = True
+        elif self._next_position < self._prompt_length:
+            raise self._fault(f"no PLP line for position {self._next_position}")
+        elif type(line) is Token:
+            self._accept_token(line)
+        elif type(line) is Beam:
+            self._accept_beam(line)
+        elif type(line) is Done:
+            self._accept_done(line)
 
     def _accept_token(self, line: Token) -> None:
         if self._params.beams and self._beam is None:
@@ -140,7 +140,7 @@ class SlotState:
         if not scores.logprob <= 0 or scores.rank < 1:
             raise self._fault("a logprob or rank that is out of range")
         # Masked tokens are left out, so a list may be short, but the best token is never masked.
-        if not min(top, 1) <= len(scores.top_ids) <= top:
+        if not (top > 0) <= len(scores.top_ids) <= top:
             raise self._fault(f"{len(scores.top_ids)} alternatives where {top} were asked for")
         if scores.named_ids != self._named:
             raise self._fault("other named ids than were asked for")

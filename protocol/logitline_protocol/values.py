@@ -9,7 +9,7 @@ from urllib.parse import quote, unquote
 
 from msgspec import Meta, Raw, json
 
-from logitline_protocol.shared import runs_of
+from logitline_protocol.shared import Ids
 
 _Id = Annotated[int, Meta(ge=0)]
 _Group = TypeVar("_Group")
@@ -46,7 +46,7 @@ def read_natural(text: str) -> int:
 
 
 def read_integer(text: str) -> int:
-    return -read_natural(text[1:]) if text.startswith("-") else read_natural(text)
+    return -read_natural(text[1:]) if text[:1] == "-" else read_natural(text)
 
 
 def read_float32(text: str) -> float:
@@ -54,7 +54,9 @@ def read_float32(text: str) -> float:
 
 
 def write_ids(ids: Sequence[int]) -> str:
-    return b",".join([_ID_WRITER.encode(run)[1:-1] for run in runs_of(ids)]).decode()
+    if type(ids) is Ids:
+        return ",".join(map(write_ids, ids.runs))
+    return _ID_WRITER.encode(ids)[1:-1].decode()
 
 
 def read_ids(text: str) -> list[int]:
@@ -109,6 +111,8 @@ def read_logprobs(text: str) -> tuple[list[int], list[float]]:
 
 def write_text(text: str) -> str:
     """Percent-encode the value of a key."""
+    if text.isascii() and text.isalnum():  # as the fingerprint in every BGEN is
+        return text
     return quote(text, safe="/", errors="surrogatepass")
 
 

@@ -1,21 +1,30 @@
 """What Prometheus scrapes from /metrics."""
 
+import time
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
+from itertools import accumulate
 
 from prometheus_client import (
     CONTENT_TYPE_PLAIN_0_0_4,
     CollectorRegistry,
-    Counter,
-    Histogram,
     Metric,
     ProcessCollector,
     generate_latest,
 )
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
 from logitline.status import FleetStatus
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+_BOUNDS = (*(str(float(bound)) for bound in _SECONDS), "+Inf")
+_COUNTERS = {
+    "prompt_tokens": "Prompt tokens of finished sequences",
+    "cached_tokens": "Prompt tokens that came from a prefix cache",
+    "generated_tokens": "Tokens generated",
+    "failovers": "Requests moved away from a replica that was lost",
+}
+_OUTCOMES = ("completed", "cancelled", "failed", "refused")
 _FLEET_GAUGES = {
     "open_requests": "Requests that have been admitted and have not ended",
     "queued_requests": "Requests that wait in the router for room on a replica",
@@ -34,29 +43,45 @@ _REPLICA_COUNTERS = {
 }
 
 
+class Durations:
+    """A histogram."""
+
+    def __init__(self, name: str, meaning: str) -> None:
+        self._name, self._meaning = f"logitline_{name}_seconds", meaning
+        self._counts = [0] * len(_BOUNDS)
+        self._sum = 0.0
+
+    def observe(self, seconds: float) -> None:
+        self._counts[bisect_left(_SECONDS, seconds)] += 1
+        self._sum += seconds
+
+    def family(self, created: float) -> Metric:
+        buckets = list(zip(_BOUNDS, accumulate(self._counts), strict=True))
+        family = HistogramMetricFamily(self._name, self._meaning, buckets, self._sum)
+        family.add_sample(f"{self._name}_created", {}, created)
+        return family
+
+
 class Metrics:
-    """Each fleet has a registry of its own, because one process may hold several."""
+    """Plain numbers, which only the fleet's event loop changes: the library's own take a lock each time.
+
+    Each fleet has a registry of its own, because one process may hold several.
+    """
 
     content_type = CONTENT_TYPE_PLAIN_0_0_4
 
     def __init__(self, status: Callable[[], FleetStatus]) -> None:
         self._status = status
+        self._created = time.time()
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
 
-        self.time_to_first_token = self._histogram("time_to_first_token", "From admission to the first token")
-        self.inter_token_latency = self._histogram("inter_token_latency", "Between the steps of a sequence")
-        self.queue_time = self._histogram("queue", "From admission until a replica has room")
-        self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens of finished sequences")
-        self.cached_tokens = self._counter("cached_tokens", "Prompt tokens that came from a prefix cache")
-        self.generated_tokens = self._counter("generated_tokens", "Tokens generated")
-        self.failovers = self._counter("failovers", "Requests moved away from a replica that was lost")
-        outcomes = self._counter("requests", "Requests by how they ended", "outcome")
-        self.completed = outcomes.labels("completed")
-        self.cancelled = outcomes.labels("cancelled")
-        self.failed = outcomes.labels("failed")
-        self.refused = outcomes.labels("refused")
+        self.time_to_first_token = Durations("time_to_first_token", "From admission to the first token")
+        self.inter_token_latency = Durations("inter_token_latency", "Between the steps of a sequence")
+        self.queue_time = Durations("queue", "From admission until a replica has room")
+        self.prompt_tokens = self.cached_tokens = self.generated_tokens = self.failovers = 0
+        self.completed = self.cancelled = self.failed = self.refused = 0
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
@@ -75,9 +100,13 @@ class Metrics:
                 for replica in status.replicas:
                     family.add_metric([replica.name], getattr(replica, name))
                 yield family
-
-    def _histogram(self, name: str, meaning: str) -> Histogram:
-        return Histogram(f"logitline_{name}_seconds", meaning, buckets=_SECONDS, registry=self._registry)
-
-    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
-        return Counter(f"logitline_{name}", meaning, labels, registry=self._registry)
+        for durations in self.time_to_first_token, self.inter_token_latency, self.queue_time:
+            yield durations.family(self._created)
+        for name, meaning in _COUNTERS.items():
+            yield CounterMetricFamily(
+                f"logitline_{name}", meaning, getattr(self, name), created=self._created
+            )
+        requests = CounterMetricFamily("logitline_requests", "Requests by how they ended", labels=["outcome"])
+        for outcome in _OUTCOMES:
+            requests.add_metric([outcome], getattr(self, outcome), self._created)
+        yield requests

@@ -34,6 +34,9 @@ _log = logging.getLogger("logitline")
 _BACKLOG = 2048
 _OPEN_FILES = 65_536
 _LAST_WORDS_SECONDS = 2.0
+# By default the collector looks for cycles after 700 new objects, which a dozen open requests have, and then
+# once more when they are older. The full collections stay about as far apart.
+_COLLECTOR_THRESHOLDS = (10_000, 0, 5)
 
 
 def run(read: Callable[[], Config], path: Path | None) -> None:
@@ -108,6 +111,7 @@ class _Server:
                 await self._open_port()
                 await self._fleet.wait_ready()
                 gc.freeze()  # or every full collection would walk through all that the imports have made
+                gc.set_threshold(*_COLLECTOR_THRESHOLDS)
                 if config.api_key is None and not ipaddress.ip_address(host).is_loopback:
                     _log.warning("There is no API key, so anyone who can reach the port can use the server.")
                 _log.info("Ready at %s", url)

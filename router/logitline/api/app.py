@@ -2,16 +2,18 @@
 
 import hmac
 import logging
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler, Middleware
 
-from logitline.api.failures import json_errors
+from logitline.api.failures import failure_response
 from logitline.api.openapi import openapi
 from logitline.api.origins import refuse_other_sites, refuse_pages
-from logitline.api.routes import ROUTES, Access, Route
+from logitline.api.routes import ROUTES, Access
 from logitline.config import Config
 from logitline.core import Service
 from logitline.errors import RequestError
@@ -19,10 +21,13 @@ from logitline.web import page_routes
 
 
 def create_app(service: Service) -> web.Application:
-    app = web.Application(middlewares=[json_errors, _page_filter(service)])
+    keyed: dict[web.AbstractRoute, Access] = {}
+    app = web.Application(middlewares=[_gate(service, keyed)])
     for route in ROUTES:
         for method in route.methods:
-            app.router.add_route(method, route.path, _guarded(service, route))
+            added = app.router.add_route(method, route.path, partial(route.handler, service))
+            if route.access != "open":
+                keyed[added] = route.access
     app.router.add_get("/openapi.json", openapi)
     app.add_routes(page_routes())
     return app
@@ -49,13 +54,12 @@ def _is_our_fault(record: logging.LogRecord) -> bool:
     )
 
 
-def _page_filter(service: Service) -> Middleware:
-    """By path, so that it covers the methods that a route does not have."""
+def _gate(service: Service, keyed: Mapping[web.AbstractRoute, Access]) -> Middleware:
+    """Pages are refused by path, which covers the methods that a route does not have. Keys go by route."""
     access_of = {route.path: route.access for route in ROUTES}
     by_start = [(path.partition("{")[0], access) for path, access in access_of.items() if "{" in path]
 
-    @web.middleware
-    async def filter_pages(request: web.Request, handler: Handler) -> web.StreamResponse:
+    def check(request: web.Request) -> None:
         path, config = request.path, service.config
         access = access_of.get(path) or next(
             (each for start, each in by_start if path.startswith(start)), None
@@ -64,23 +68,26 @@ def _page_filter(service: Service) -> Middleware:
             refuse_pages(request)
         elif access == "api" and config.api_key is None:
             refuse_other_sites(request, config.host)
-        return await handler(request)
+        if access := keyed.get(request.match_info.route):
+            _check_access(config, access, request)
 
-    return filter_pages
+    @web.middleware
+    async def gate(request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            check(request)
+            return await handler(request)
+        except Exception as error:
+            return failure_response(request, error)
+
+    return gate
 
 
-def _guarded(service: Service, route: Route) -> Handler:
-    async def handle(request: web.Request) -> web.StreamResponse:
-        if route.access != "open":
-            _check_access(service.config, route.access, _offered_keys(request))
-        return await route.handler(service, request)
-
-    return handle
-
-
-def _check_access(config: Config, access: Access, offered: list[str]) -> None:
+def _check_access(config: Config, access: Access, request: web.Request) -> None:
     needed = config.admin_key or config.api_key if access == "admin" else config.api_key
-    if needed is None or _has(offered, config.admin_key):
+    if needed is None:
+        return
+    offered = _offered_keys(request)
+    if _has(offered, config.admin_key):
         return
     if not _has(offered, config.api_key):
         kind = "admin" if access == "admin" else "API"

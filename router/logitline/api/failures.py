@@ -6,7 +6,6 @@ import traceback
 
 import msgspec
 from aiohttp import web
-from aiohttp.typedefs import Handler
 from msgspec import Struct
 
 from logitline.errors import RequestError
@@ -55,18 +54,14 @@ def error_response(error: RequestError, path: str) -> web.Response:
     return response
 
 
-@web.middleware
-async def json_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
-    try:
-        return await handler(request)
-    except web.HTTPError as error:
+def failure_response(request: web.Request, error: Exception) -> web.Response:
+    if isinstance(error, web.HTTPError):
         route = f"{request.method} {request.rel_url.raw_path[:200]!a}"
         message = f"{error.reason}. GET /openapi.json lists the routes. This server has no {route}."
         response = error_response(RequestError(message, status=error.status), request.path)
         if "Allow" in error.headers:
             response.headers["Allow"] = error.headers["Allow"]
         return response
-    except web.HTTPException:
-        raise
-    except Exception as error:
-        return error_response(as_request_error(error), request.path)
+    if isinstance(error, web.HTTPException):  # a redirect
+        raise error
+    return error_response(as_request_error(error), request.path)

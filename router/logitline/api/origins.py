@@ -58,8 +58,8 @@ def _is_rebound(request: web.Request, own_host: str) -> bool:
         is_plain_browser = headers["Origin"].startswith("http://")
     else:
         is_plain_browser = "Sec-Fetch-Site" not in headers and _is_browser(request)
-    local = request.get_extra_info("sockname")
-    if not (is_plain_browser and isinstance(local, tuple) and ipaddress.ip_address(local[0]).is_loopback):
+    local = is_plain_browser and request.get_extra_info("sockname")
+    if not (isinstance(local, tuple) and ipaddress.ip_address(local[0]).is_loopback):
         return False
     name, _, port = request.host.lower().rpartition(":")
     if not port.isdecimal():

@@ -8,7 +8,7 @@ from logitline.core.scores import ScoreTable
 from logitline.core.text import TextStream
 from logitline.core.vocabulary import Vocabulary
 from logitline_protocol.lines import Beam, Done, Experts, Logprob, PromptLogprob, SlotLine, Token
-from logitline_protocol.shared import Ids, derived
+from logitline_protocol.shared import LARGE, Ids, derived
 
 _NO_SCORES = ScoreTable()  # nothing is ever added to it
 
@@ -81,7 +81,7 @@ class Choice:
 
     def take(self) -> Delta:
         prompt_scores = self.prompt_scores if self.first else None
-        text, ids = self.text.take(), Ids(self.ids)
+        text, ids = self.text.take(), self.ids.tolist() if len(self.ids) < LARGE else Ids(self.ids)
         delta = Delta(
             self.index, self.item_index, text, ids, self.offsets, self.scores, prompt_scores, self.finish
         )
@@ -121,7 +121,7 @@ class Assembler:
 
     def feed(self, lines: list[SlotLine]) -> list[int]:
         """Returns the slots that have reached a stop string and should be stopped."""
-        stopped = []
+        stopped: list[int] = []
         for line in lines:
             choice = self._current[line.slot]
             if type(line) is Token:
@@ -130,7 +130,8 @@ class Assembler:
                     # Beams are given all together, at their DONE.
                     if not choice.item.params.beams:
                         self._changed.add(choice.index)
-                        stopped += [line.slot] * at_stop_string
+                        if at_stop_string:
+                            stopped.append(line.slot)
             elif type(line) is Logprob:
                 if line.index < choice.count:
                     choice.scores.append(line.scores)
@@ -143,7 +144,7 @@ class Assembler:
                 self._open_beam(line)
             elif type(line) is Done:
                 self._end(line)
-        return [slot for slot in stopped if self._current[slot].finish is None]
+        return stopped and [slot for slot in stopped if self._current[slot].finish is None]
 
     def abort(self, name: str) -> list[int]:
         """Take no more tokens for the items of that name. Returns their slots, which should be stopped."""
@@ -154,9 +155,12 @@ class Assembler:
 
     def take(self) -> list[Delta]:
         """What is new since the last call, in the order of the choices."""
-        due = [index for index in sorted(self._changed) if self._has_its_prompt(self._choices[index])]
-        self._changed.difference_update(due)
-        return [self._choices[index].take() for index in due]
+        deltas = []
+        for index in sorted(self._changed):
+            if self._has_its_prompt(choice := self._choices[index]):
+                self._changed.remove(index)
+                deltas.append(choice.take())
+        return deltas
 
     def origin(self, index: int) -> tuple[int, Item, int]:
         """A choice's slot, its item, and its number of tokens so far."""
@@ -164,9 +168,10 @@ class Assembler:
         return self._slots[index], choice.item, choice.count
 
     def usage(self) -> Usage:
-        usage = Usage(completion=sum(choice.count for choice in self._choices))
-        if self._choices[0].reader:
-            usage.reasoning = sum(choice.reader.reasoning_tokens for choice in self._choices if choice.reader)
+        usage = Usage()
+        for choice in self._choices:
+            usage.completion += choice.count
+            usage.reasoning += choice.reader.reasoning_tokens if choice.reader else 0
         for choice in self._first_choices:
             usage.prompt += len(choice.item.ids)
             usage.cached += choice.finish.cached if choice.finish else 0

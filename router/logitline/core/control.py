@@ -61,7 +61,11 @@ class ControlTokens:
         if not isinstance(value, str):
             return value
         core, text = value.strip(), value.translate(self._marks)
-        if core and any(core.startswith(ending) or ending.startswith(core) for ending in self._endings):
+        if (
+            core
+            and self._endings
+            and any(core.startswith(ending) or ending.startswith(core) for ending in self._endings)
+        ):
             return text.replace(core[0], MARK + core[0], 1)
         return text
 

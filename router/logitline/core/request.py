@@ -44,6 +44,7 @@ class Request(Struct):
     begins: list[Begin]
     fields: Fields
     width: int  # the most values that one position of the reply has
+    open_ended: bool  # whether some item has no length of its own
 
 
 class Finish(Struct):

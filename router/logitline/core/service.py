@@ -151,9 +151,8 @@ class Service:
         return request
 
     def start(self, request: Request) -> Serving:
-        open_ended = any(item.max_new is None for item in request.items)
         try:
-            ticket = self.fleet.submit(request.begins, open_ended=open_ended)
+            ticket = self.fleet.submit(request.begins, open_ended=request.open_ended)
         except RequestError as error:
             raise in_dialect(error, request.fields) from None
         return Serving(request, ticket, self.tokenizer.vocabulary, self._running)

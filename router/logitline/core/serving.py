@@ -59,7 +59,7 @@ class Serving:
 
     async def collect(self) -> list[Delta]:
         """The same stream, taken once at its end: one Delta for each choice."""
-        while await self._advance():
+        while not self._ticket.exhausted and await self._advance():
             pass
         return self._assembler.take()
 

@@ -1,7 +1,7 @@
 """Check items against the limits and the model, and turn them into sequences."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
@@ -15,9 +15,10 @@ from logitline_protocol.shared import compact_ids, derived, outside, shared_ids
 
 def make_request(items: list[Item], fields: Fields, limits: Limits, model: Ready) -> Request:
     """Raises a RequestError whose `param` is a key of Fields."""
-    check_limit(sum(item.n for item in items), limits, "max_sequences", "n")
+    check_limit(sum([item.n for item in items]), limits, "max_sequences", "n")
     begins: list[Begin] = []
     values = width = experts = 0
+    open_ended = False
     checked: Params | None = None
     for item in items:
         params = item.params
@@ -29,6 +30,7 @@ def make_request(items: list[Item], fields: Fields, limits: Limits, model: Ready
         scored = (len(item.ids) - params.prompt_start) * prompt_width
         values += item.n * (scored or len(item.ids) * item.echoed)
         max_new = _fit_context(len(item.ids), item.max_new, model.ctx)
+        open_ended |= item.max_new is None
         if item.max_new is None and output_width:
             # Nobody asked for a reply that fills the context, so the limit ends it instead of refusing it.
             max_new = min(max_new, max((limits.max_logprob_values - values) // (item.n * output_width), 1))
@@ -47,16 +49,17 @@ def make_request(items: list[Item], fields: Fields, limits: Limits, model: Ready
             "Ask for fewer prompts, tokens or alternatives.",
             param="logprobs" if items[0].params.logprobs is not None else "prompt_logprobs",
         )
-    return Request(items, begins, fields, width)
+    return Request(items, begins, fields, width, open_ended)
 
 
-def _sequences(item: Item, max_new: int, first_slot: int) -> Iterator[Begin]:
+def _sequences(item: Item, max_new: int, first_slot: int) -> list[Begin]:
     params = item.params
-    yield Begin(first_slot, max_new, item.ids, params)
+    begins = [Begin(first_slot, max_new, item.ids, params)]
     if item.n > 1 and not params.beams:
         unscored = without_prompt_logprobs(params)  # the first choice's serve them all
         for choice in range(1, item.n):
-            yield Begin(first_slot + choice, max_new, item.ids, replace(unscored, choice=choice))
+            begins.append(Begin(first_slot + choice, max_new, item.ids, replace(unscored, choice=choice)))
+    return begins
 
 
 def check_limit(count: int, limits: Limits, limit: str, param: str) -> None:
@@ -117,11 +120,13 @@ def _check_options(item: Item, max_new: int, limits: Limits, vocab: int) -> None
     if stops := item.text.stops:
         check_limit(len(stops), limits, "max_stop_strings", "stops")
         check_limit(max(map(len, stops)), limits, "max_stop_length", "stops")
-    check_limit(len(params.ids), limits, "max_named_ids", "ids")
-    check_ids(params.ids, vocab, "ids")
+    if params.ids:
+        check_limit(len(params.ids), limits, "max_named_ids", "ids")
+        check_ids(params.ids, vocab, "ids")
     check_ids(params.allowed, vocab, "allowed")
     check_ids(params.stop_ids, vocab, "stop_ids")
-    check_ids(derived(params.bias, biased_ids), vocab, "bias")
+    if params.bias:
+        check_ids(derived(params.bias, biased_ids), vocab, "bias")
     if params.min_tokens > max_new:
         raise RequestError(
             f"{params.min_tokens} is more than the {max_new} tokens that the output may have.",

@@ -1,6 +1,6 @@
 """What the HTTP routes and Engine need from a dialect."""
 
-import secrets
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar, Self, TypeVar
@@ -70,7 +70,7 @@ class Call(ABC):
     def _each(self, deltas: list[Delta], render: Callable[[Delta], Result]) -> list[Result]:
         """One result for each delta, as a list of a reply."""
         items = self.request.items
-        positions = max(len(items[delta.item].ids) + len(delta.ids) for delta in deltas)
+        positions = max([len(items[delta.item].ids) + len(delta.ids) for delta in deltas])
         return listed(
             len(deltas),
             positions * (self.request.width + 1),
@@ -83,4 +83,4 @@ async def perform(large: bool, work: Callable[..., Result], *arguments: object) 
 
 
 def new_id(prefix: str = "") -> str:
-    return prefix + secrets.token_hex(16)
+    return prefix + os.urandom(16).hex()

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 from msgspec import Struct
@@ -25,6 +26,7 @@ from logitline.errors import RequestError
 _DEFAULT_MAX_TOKENS = 16
 
 Value = TypeVar("Value")
+_Cell = Callable[[ScoreTable, int, int], Value]  # of a table, a row of it, and that row's token
 
 
 class CompletionBody(OpenAIBody, kw_only=True):
@@ -73,15 +75,13 @@ class CompletionCall(OpenAICall):
         truncation = self._truncation(max_new)
         prompt_ids = [ids_of(service, prompt, body.add_special_tokens, truncation) for prompt in prompts]
         self._make_request(prompt_ids, max_new, self._top, prompt_top, body.echo)
-        self._seeds_differ = len({item.params.seed for item in self.request.items}) > 1
+        self._seeds_differ = len(prompts) > 1 and len({item.params.seed for item in self.request.items}) > 1
         # Here, and not on the event loop. Of a text that may have been cut, only the ids say what is left.
-        self._echoes = [
-            self._echo(
-                ids if truncation and len(ids) >= truncation.length else prompt, body.add_special_tokens
-            )
-            for prompt, ids in zip(prompts, prompt_ids, strict=True)
-            if body.echo
-        ]
+        self._echoes: list[tuple[str, Sequence[int]]] = []
+        if body.echo:
+            for prompt, ids in zip(prompts, prompt_ids, strict=True):
+                is_cut = truncation and len(ids) >= truncation.length
+                self._echoes.append(self._echo(ids if is_cut else prompt, body.add_special_tokens))
         body.prompt = ""  # a text may take four times the room that it had in the body
 
     @staticmethod
@@ -123,17 +123,7 @@ class CompletionCall(OpenAICall):
 
     def _logprobs(self, delta: Delta, ids: list[int], offsets: list[int], k: int) -> CompletionLogprobs:
         """`ids` may start with the echoed prompt."""
-        echoed, prompt = len(ids) - len(delta.ids), delta.prompt_scores
-
-        def column(width: int, value: Callable[[ScoreTable, int, int], Value]) -> list[Value | None]:
-            def at(place: int) -> Value | None:
-                if place >= echoed:
-                    return value(delta.scores, place - echoed, ids[place])
-                # An aborted request was not scored to its end.
-                return value(prompt, place - 1, ids[place]) if prompt and 0 < place <= len(prompt) else None
-
-            return listed(len(ids), width, lambda some: [at(place) for place in some])
-
+        column = partial(_column, delta, ids)
         label, width = self._labels.__getitem__, self.request.width
         logprobs = CompletionLogprobs(
             tokens=list(map(label, ids)),
@@ -145,6 +135,23 @@ class CompletionCall(OpenAICall):
             logprobs.top_token_ids = column(width, lambda table, at, token: [*_top(table, at, token, k, int)])
             logprobs.ranks = column(1, lambda table, at, _: table.ranks[at])
         return logprobs
+
+
+def _column(delta: Delta, ids: list[int], width: int, value: _Cell[Value]) -> list[Value | None]:
+    return listed(len(ids), width, partial(_cells, delta, ids, value))
+
+
+def _cells(delta: Delta, ids: list[int], value: _Cell[Value], places: range) -> list[Value | None]:
+    echoed, prompt = len(ids) - len(delta.ids), delta.prompt_scores
+    cells: list[Value | None] = []
+    for place in places:
+        if place >= echoed:
+            cells.append(value(delta.scores, place - echoed, ids[place]))
+        else:  # An aborted request was not scored to its end.
+            cells.append(
+                value(prompt, place - 1, ids[place]) if prompt and 0 < place <= len(prompt) else None
+            )
+    return cells
 
 
 def _top(table: ScoreTable, at: int, token: int, k: int, key: Callable[[int], Key]) -> dict[Key, float]:

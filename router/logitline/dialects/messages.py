@@ -107,6 +107,8 @@ def chat_prompt(service: Service, messages: list[Message], options: TemplateOpti
 
 def characters(value: object) -> int:
     """About how long the text is that a template makes of messages or JSON."""
+    if not value:
+        return 0
     match value:
         case str():
             return len(value)
@@ -114,7 +116,8 @@ def characters(value: object) -> int:
             return len(value.text) + 1
         case Message():
             thought = value.reasoning_content or value.reasoning
-            return sum(map(characters, (value.content, value.refusal, value.name, thought, value.tool_calls)))
+            fields = value.content, value.refusal, value.name, thought, value.tool_calls
+            return sum(map(characters, filter(None, fields)))
         case Struct():
             return sum(map(characters, msgspec.structs.astuple(value)))
         case dict():
@@ -154,7 +157,8 @@ def _history(messages: Sequence[Message], limits: Limits) -> list[dict[str, Any]
             raise RequestError(f"`content`: A {role} message needs it.", param="content")
         if message.tool_calls and role != "assistant":
             raise RequestError("`tool_calls`: Only an assistant's message has them.", param="tool_calls")
-        called |= {call.id: call.function.name for call in message.tool_calls}
+        for call in message.tool_calls:
+            called[call.id] = call.function.name
         fields = {
             "role": role,
             "content": text_of(message),

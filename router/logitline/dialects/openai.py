@@ -158,7 +158,8 @@ class OpenAICall(Call):
         self, deltas: list[Delta], serving: Serving, render: Callable[[Delta, Serving], ChoiceType]
     ) -> Reply[ChoiceType]:
         # The choices may be rendered only while the reply is written.
-        self._routing(deltas[0])
+        if deltas[0].experts is not None:
+            self._routing(deltas[0])
         choices = self._each(deltas, lambda delta: render(delta, serving))
         return self._closed(self._envelope(choices, serving, token_usage(serving)))
 
@@ -210,7 +211,7 @@ class OpenAICall(Call):
             content["weight_versions"] = self._versions(delta.choice, serving)
         else:
             content["finish_reason"] = content["matched_stop"] = content["stop_reason"] = None
-        if routing := self._routing(delta):
+        if delta.experts is not None and (routing := self._routing(delta)):
             is_object = self._experts_form == "prime-rl"
             content["routed_experts"] = routing.as_object() if is_object else routing.as_npy()
         if self._running_usage:

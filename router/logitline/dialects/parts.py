@@ -82,7 +82,7 @@ def _split(value: object) -> list[bytes | _Batches | _Binary]:
     """JSON text, with what is deferred between its pieces."""
     deferred: list[_Batches | _Binary] = []
 
-    def hole(found: _Batches | _Binary) -> msgspec.Raw:
+    def hole(found: Any) -> msgspec.Raw:
         deferred.append(found)
         return msgspec.Raw(_HOLE)
 

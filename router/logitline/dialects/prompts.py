@@ -24,7 +24,7 @@ def as_batch(prompts: Prompts) -> list[Prompt]:
     kinds = set(map(type, prompts))
     if int in kinds and len(kinds) > 1:
         raise RequestError("Token ids cannot be mixed with texts or lists.", param="prompt")
-    return cast(list[Prompt], prompts if is_batch(prompts) else [prompts])
+    return cast("list[Prompt]", prompts if is_batch(prompts) else [prompts])
 
 
 class Truncation(Struct, frozen=True):

@@ -75,8 +75,12 @@ class Sampling(Strict, kw_only=True, dict=True):
     spaces_between_special_tokens: bool = True  # fast tokenizers add none either way
     custom_params: dict[str, Any] | None = None
 
-    @cached_property
+    @property
     def stops(self) -> tuple[str, ...]:
+        return self._stops if self.stop else ()
+
+    @cached_property
+    def _stops(self) -> tuple[str, ...]:
         return shared((self.stop,) if isinstance(self.stop, str) else tuple(self.stop))
 
     @cached_property

@@ -23,7 +23,7 @@ class Segment(Struct):
     end: int
 
 
-class Binding(NamedTuple):
+class Binding(Struct, frozen=True):
     weight_version: str
     fingerprint: str  # of the weights alone
     adapters: Mapping[str, Adapter]

@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, get_args
 
 from logitline.config import ReplicaGroup
 from logitline.fleet.declared import narrowed
@@ -37,6 +37,9 @@ from logitline_protocol.lines import (
 )
 from logitline_protocol.links import Link, LinkClosed
 from logitline_protocol.slot import SlotState
+
+_SLOT_LINES = frozenset(get_args(SlotLine))
+_GONE = (ConnectionPhase.LEAVING, ConnectionPhase.CLOSED)
 
 
 class Owner(Protocol):
@@ -116,7 +119,7 @@ class Connection:
     @property
     def leaving(self) -> bool:
         """Whether it takes not even the sequences of a started request."""
-        return self.life.phase in (ConnectionPhase.LEAVING, ConnectionPhase.CLOSED)
+        return self.life.phase in _GONE
 
     def begin(self, owner: Owner, sequence: TrackedSequence, work: int) -> int:
         number = next(self._numbers)
@@ -180,12 +183,12 @@ class Connection:
             now, freed = time.monotonic(), False
             self.liveness.heard()
             for reply in replies:
-                if isinstance(reply, Bye):
+                if type(reply) in _SLOT_LINES:
+                    freed |= self._take_line(reply, now)  # type: ignore[arg-type]
+                elif isinstance(reply, Bye):
                     raise LinkClosed(reply.text or "the engine said BYE")
-                if isinstance(reply, (Pong, Ready, Ok, Fail)):
+                elif isinstance(reply, (Pong, Ready, Ok, Fail)):
                     freed |= self._take_notice(reply)
-                else:
-                    freed |= self._take_line(reply, now)
             if freed:
                 self._watcher.slots_freed()
             await asyncio.sleep(0)  # a link with messages waiting would never let the readers run
@@ -213,7 +216,7 @@ class Connection:
             raise ProtocolError(f"a line for slot {line.slot}, which is not open")
         slot.state.accept(line)
         self.liveness.progressed()
-        if isinstance(line, (Done, Error)):
+        if type(line) is Done or type(line) is Error:
             del self.slots[line.slot]
             self.work -= slot.work
             if isinstance(line, Done):

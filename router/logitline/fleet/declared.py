@@ -1,6 +1,6 @@
 """What replicas can do: narrowed by the config, and summed up over the fleet."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from operator import is_
 from typing import NamedTuple, get_args
 
@@ -56,8 +56,10 @@ def widest(declarations: Collection[Ready]) -> Ready:
     )
 
 
-def first_unmet(ready: Ready, begins: Iterable[Begin]) -> Unmet | None:
+def first_unmet(ready: Ready, begins: Sequence[Begin]) -> Unmet | None:
     """Most sequences of a request differ only in their draw and their prompt, which is quicker to check."""
+    if len(begins) == 1:
+        return unmet(ready, begins[0])
     passed: tuple[object, ...] = ()
     max_new = longest = -1
     for begin in begins:

@@ -1,8 +1,8 @@
 """The life of one request inside the fleet: its lines, its failovers and its end."""
 
 import time
-from collections import Counter
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Protocol
 
 from msgspec.structs import replace
@@ -46,7 +46,6 @@ class Errand:
         self.life = Life(ERRAND)
         self.ticket = Ticket(self)
         self.needs = Needs(begins, open_ended)
-        self.trail = Trail()
         self.admitted = time.monotonic()
         self.pending: dict[int, list[TrackedSequence]] = {}  # by prompt
         self.bound_to: Ready | None = None  # once started, it runs only on replicas equal to this one
@@ -55,19 +54,28 @@ class Errand:
         self.avoid: Connection | None = None
         self.stranded = 0.0  # seconds that no replica for it has been up
         self.placed = 0
-        self.slots_on: Counter[Connection] = Counter()  # each of these has its shared values, also at 0
+        self.slots_on: dict[Connection, int] = {}  # each of these has its shared values, also at 0
         self._desk = desk
-        self._sequences = [TrackedSequence(begin) for begin in begins]
+        self._sequences = list(map(TrackedSequence, begins))
         self._prompt_of = group_numbers(begins)
         self._running: dict[TrackedSequence, tuple[Connection, int]] = {}
         self._open = len(begins)
         self._last_message = 0.0
         self._has_lines = self._has_token = False
-        for prompt, sequence in zip(self._prompt_of, self._sequences, strict=True):
-            self.pending.setdefault(prompt, []).append(sequence)
-        self.tokens = distinct_tokens(choices[0].begin.ids for choices in self.pending.values())
+        for sequence in self._sequences:
+            self._wait(sequence)
         if adapters:
             self._name_digests()
+
+    @cached_property
+    def trail(self) -> Trail:
+        return Trail()
+
+    @cached_property
+    def tokens(self) -> int:
+        """What it counts for in the queue."""
+        prompts = dict(zip(self._prompt_of, self._sequences, strict=True))
+        return distinct_tokens(sequence.begin.ids for sequence in prompts.values())
 
     @property
     def waiting(self) -> bool:
@@ -80,7 +88,7 @@ class Errand:
     def start(self, connection: Connection, sequence: TrackedSequence, work: int) -> None:
         if self.waiting:
             self._bind(connection.ready)
-        self.slots_on[connection] += 1
+        self.slots_on[connection] = self.slots_on.get(connection, 0) + 1
         self._running[sequence] = connection, connection.begin(self, sequence, work)
 
     # What a trainer does.
@@ -100,7 +108,7 @@ class Errand:
         if self.life.phase is ErrandPhase.STARTED:
             self.life.enter(ErrandPhase.WAITING)
             self._desk.requeue(self)
-            for sequence, source in self._release():
+            for sequence, (source, _) in self._release().items():
                 self._reopen(sequence, source, None)
 
     def follow(self, adapter: Adapter) -> None:
@@ -112,15 +120,15 @@ class Errand:
     # What replicas do.
 
     def receive(self, source: Connection, sequence: TrackedSequence, line: SlotLine, now: float) -> None:
-        if isinstance(line, Error):
+        if type(line) is Error:
             self._refused(source, sequence, line)
-        elif isinstance(line, Done):
+        elif type(line) is Done:
             if line.reason == "cancel" and not sequence.stopped:
                 self.lose(source, [sequence], "it cancelled a sequence unasked")
                 return
             self._vacate(sequence)
             if sequence.is_cut_short(line):
-                self._wait_again(sequence)
+                self._wait(sequence)
                 self._desk.requeue(self)
             else:
                 self._end(sequence, line)
@@ -128,10 +136,10 @@ class Errand:
             unread = self.ticket.unread
             if now != self._last_message:
                 self._last_message = now
-                if self.ticket.backlog() > self._desk.settings.max_unread_lines:
+                if unread and self.ticket.backlog() > self._desk.settings.max_unread_lines:
                     self._park()
                     return
-            if isinstance(line, Token):
+            if type(line) is Token:
                 self._time(sequence, now)
             sequence.take(line, unread)
             if unread:
@@ -150,7 +158,7 @@ class Errand:
             self.life.enter(ErrandPhase.WAITING)
             self.bound_to = None
         self.avoid = source
-        self._desk.metrics.failovers.inc()
+        self._desk.metrics.failovers += 1
         self._desk.requeue(self)
 
     # What the ticket's holder does.
@@ -175,7 +183,7 @@ class Errand:
 
     def close(self) -> None:
         if not self.ended:
-            self._desk.metrics.cancelled.inc()
+            self._desk.metrics.cancelled += 1
             self._finish(None)
 
     def caught_up(self) -> None:
@@ -186,20 +194,18 @@ class Errand:
 
     def fail(self, error: RequestError) -> None:
         if not self.ended:
-            self._desk.metrics.failed.inc()
+            self._desk.metrics.failed += 1
             self._finish(error)
 
     def _bind(self, ready: Ready) -> None:
         self.life.enter(ErrandPhase.STARTED)
         self.bound_to = ready
-        binding, bindings = (
-            Binding(ready.weight_version, ready.fingerprint, self.adapters),
-            self.ticket.bindings,
-        )
+        binding = Binding(ready.weight_version, ready.fingerprint, self.adapters)
+        bindings = self.ticket.bindings
         if not self._has_lines:
             bindings[:] = [binding]
-        elif binding[:3] != bindings[-1][:3]:
-            bindings.append(binding._replace(starts=[len(each.output) for each in self._sequences]))
+        elif binding != replace(bindings[-1], starts=()):
+            bindings.append(replace(binding, starts=[len(each.output) for each in self._sequences]))
 
     def _name_digests(self) -> None:
         for each in self._sequences:
@@ -232,28 +238,28 @@ class Errand:
             text = "The reply was interrupted, and its replica is not exact, so it cannot be resumed."
             self.fail(RequestError(text, status=502, code=REPLICA_FAILURE))
         else:
-            self._wait_again(sequence)
+            self._wait(sequence)
 
     def _vacate(self, sequence: TrackedSequence) -> None:
         self.slots_on[self._running.pop(sequence)[0]] -= 1
 
-    def _wait_again(self, sequence: TrackedSequence) -> None:
+    def _wait(self, sequence: TrackedSequence) -> None:
         self.pending.setdefault(self._prompt_of[sequence.begin.slot], []).append(sequence)
 
     def _park(self) -> None:
         """Give the slots up until the reader is back. Exactness makes that lossless."""
         self.life.enter(ErrandPhase.PARKED)
         self._desk.dequeue(self)
-        for sequence, source in self._release():
+        for sequence, (source, _) in self._release().items():
             self._reopen(sequence, source, None)
 
-    def _release(self) -> list[tuple[TrackedSequence, Connection]]:
+    def _release(self) -> dict[TrackedSequence, tuple[Connection, int]]:
         running, self._running = self._running, {}
         for connection, slot in running.values():
             connection.disown(slot)
         while self.slots_on:
             self.slots_on.popitem()[0].release(self)
-        return [(sequence, connection) for sequence, (connection, _) in running.items()]
+        return running
 
     def _time(self, sequence: TrackedSequence, now: float) -> None:
         if not self._has_token:
@@ -267,13 +273,13 @@ class Errand:
         sequence.take(done, self.ticket.unread)
         self._has_lines = True
         metrics = self._desk.metrics
-        metrics.prompt_tokens.inc(len(sequence.begin.ids))
-        metrics.cached_tokens.inc(done.cached)
-        metrics.generated_tokens.inc(done.generated)
+        metrics.prompt_tokens += len(sequence.begin.ids)
+        metrics.cached_tokens += done.cached
+        metrics.generated_tokens += done.generated
         self._open -= 1
         self.ticket.wake()
         if not self._open:
-            metrics.completed.inc()
+            metrics.completed += 1
             self._finish(None)
 
     def _finish(self, failure: RequestError | None) -> None:
@@ -281,7 +287,6 @@ class Errand:
         self._release()
         for sequence in self._sequences:
             sequence.ended = True
-        # An errand and its ticket refer to each other, so the prompts would otherwise wait for the collector.
-        self._sequences, self.pending, self.needs, self.trail = [], {}, Needs([], False), Trail()
+        self.pending = {}
         self._desk.forget(self)
         self.ticket.finish(failure)

@@ -117,13 +117,12 @@ class Fleet:
         placer = self._placer
         adapters = {name: self._adapter(name) for begin in begins if (name := begin.params.adapter)}
         errand = Errand(begins, placer, open_ended, adapters)
-        up = (connection.ready for connection in placer.connections)
-        if self._closed or not any(errand.needs.allow(ready, placer.declarations) for ready in up):
+        if self._closed or not placer.could_serve(errand):
             self._check_worth_waiting(errand)
-        fingerprint = self.declared.fingerprint if self.declared else ""
-        # In case that it is aborted before it starts.
-        errand.ticket.bindings.append(Binding(self.weight_version, fingerprint, adapters))
         placer.admit(errand)
+        if not errand.ticket.bindings:  # in case that it is aborted before it starts
+            fingerprint = self.declared.fingerprint if self.declared else ""
+            errand.ticket.bindings.append(Binding(self.weight_version, fingerprint, adapters))
         return errand.ticket
 
     # Administration

@@ -29,7 +29,8 @@ class Outbox:
         self._put(partial(self._lender.begin, begin, holder))
 
     def release(self, holder: object) -> None:
-        self._put(partial(self._lender.release, holder))
+        if self._queue or self._lender.has_lent(holder):  # what is queued may still lend
+            self._put(partial(self._lender.release, holder))
 
     def clear(self) -> None:
         self._queue.clear()

@@ -41,12 +41,16 @@ class Placer:
         self.update = Life(UPDATE)  # which the Updater moves
         self._choices = itertools.count(1)
 
+    def could_serve(self, errand: Errand) -> bool:
+        """Whether a connected replica declares all that it needs."""
+        return any(errand.needs.allow(each.ready, self.declarations) for each in self.connections)
+
     def admit(self, errand: Errand) -> None:
         while errand.pending and self._place_next(errand):
             pass
         if errand.pending:
             if errand.waiting and self._is_full(errand):
-                self.metrics.refused.inc()
+                self.metrics.refused += 1
                 text = "The server's queue is full. Try again shortly."
                 raise RequestError(text, status=429, code="queue_full", retry_after=1)
             self._enqueue(errand)
@@ -120,7 +124,7 @@ class Placer:
         return bool(self.queue) and self.queued_tokens + errand.tokens > self.settings.max_queued_tokens
 
     def _is_held(self, errand: Errand) -> bool:
-        return errand.waiting and (self.paused or self.update.phase not in _SERVING)
+        return (self.paused or self.update.phase not in _SERVING) and errand.waiting
 
     def _place_next(self, errand: Errand) -> bool:
         if self._is_held(errand):
@@ -143,15 +147,15 @@ class Placer:
     ) -> list[TrackedSequence]:
         """Returns the sequences that the chosen replica had no room for."""
         first = sequences[0].begin
+        prefill, blocks = len(first.ids), []
         if self.settings.routing == "prefix" and len(self.connections) > 1:
             errand.trail.advance(first)
             blocks = errand.trail.blocks
-        else:
-            blocks = []
-        chosen = routing.choose(candidates, len(first.ids), blocks)
+        chosen = routing.choose(candidates, prefill, blocks)
         chosen.last_chosen = next(self._choices)
-        prefill = len(first.ids) - chosen.prefixes.known_tokens(blocks)
-        chosen.prefixes.remember(blocks, errand.trail.reused)
+        if blocks:
+            prefill -= chosen.prefixes.known_tokens(blocks)
+            chosen.prefixes.remember(blocks, errand.trail.reused)
         if not errand.placed:
             self.metrics.queue_time.observe(time.monotonic() - errand.admitted)
         errand.placed += 1
@@ -163,18 +167,20 @@ class Placer:
 
     def _suitable(self, errand: Errand, sequences: list[TrackedSequence]) -> list[Connection]:
         """The replicas that could serve these sequences of the errand, given room."""
-        sequences = [sequence for sequence in sequences if not sequence.ended]
-        length = max((sequence.length for sequence in sequences), default=0)
+        length, resumes = 0, False
+        for sequence in sequences:
+            if not sequence.ended:
+                length, resumes = max(length, sequence.length), resumes or sequence.has_delivered
         suitable = [
             each for each in self.connections if length <= each.ready.ctx and self._suits(errand, each)
         ]
-        if any(sequence.has_delivered for sequence in sequences):
+        if resumes:
             return [connection for connection in suitable if "exact" in connection.ready.features]
         return suitable
 
     def _candidates(self, errand: Errand, sequences: list[TrackedSequence]) -> list[Connection]:
         suitable = self._suitable(errand, sequences)
-        if not errand.waiting:
+        if errand.bound_to is not None:
             suitable = [connection for connection in suitable if connection.serving] or suitable
         if errand.avoid is not None:
             suitable = [connection for connection in suitable if connection is not errand.avoid] or suitable
@@ -206,7 +212,7 @@ def unavailable() -> RequestError:
 def _room_for(errand: Errand, connection: Connection) -> int:
     """One request leaves a share of a replica's slots free, or all others would have to wait for its end."""
     spared = connection.lanes // _SPARED
-    return connection.lanes - spared - errand.slots_on[connection] if spared else sys.maxsize
+    return connection.lanes - spared - errand.slots_on.get(connection, 0) if spared else sys.maxsize
 
 
 def _would_endanger(errand: Errand, connection: Connection) -> bool:

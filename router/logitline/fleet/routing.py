@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Protocol, TypeVar
 
 from logitline.fleet.prompts import common_start
@@ -85,8 +85,10 @@ class Candidate(Protocol):
 Chosen = TypeVar("Chosen", bound=Candidate)
 
 
-def choose(candidates: Iterable[Chosen], prompt_length: int, blocks: list[int]) -> Chosen:
+def choose(candidates: Sequence[Chosen], prompt_length: int, blocks: list[int]) -> Chosen:
     """The replica with the least work once it has this prompt too. Equals take turns."""
+    if len(candidates) == 1:
+        return candidates[0]
 
     def cost(candidate: Chosen) -> tuple[float, int]:
         missing = prompt_length - candidate.prefixes.known_tokens(blocks)

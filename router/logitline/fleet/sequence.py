@@ -84,7 +84,7 @@ class TrackedSequence:
         """
         params = self.begin.params
         line.slot = self.begin.slot
-        if isinstance(line, Done):
+        if type(line) is Done:
             self.ended = True
             if self.stopped:
                 line.reason = "cancel"  # it may have ended by itself, but its last lines were dropped
@@ -94,10 +94,10 @@ class TrackedSequence:
             delivered.append(line)
         elif self.stopped:
             pass
-        elif isinstance(line, PromptLogprob):
+        elif type(line) is PromptLogprob:
             self._next_position = line.position + 1
             delivered.append(line)
-        elif isinstance(line, Experts):
+        elif type(line) is Experts:
             self._held_experts += (line,)
             self._release_experts(len(self.begin.ids) - 1, delivered)
         elif params.beams:
@@ -105,10 +105,10 @@ class TrackedSequence:
             if self._results_seen > self._results_given:
                 self._results_given += 1
                 delivered.append(line)
-        elif isinstance(line, Token) and params.logprobs is not None:
+        elif type(line) is Token and params.logprobs is not None:
             self._held = line
         else:
-            token = line if isinstance(line, Token) else self._held
+            token = line if type(line) is Token else self._held
             assert token is not None
             if self._held_experts:
                 self._release_experts(self.length, delivered)

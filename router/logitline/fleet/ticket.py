@@ -33,7 +33,6 @@ class Ticket:
         "_failure",
         "_handle",
         "_measured",
-        "_over",
         "_reader",
         "_stopped",
         "bindings",
@@ -43,11 +42,10 @@ class Ticket:
     def __init__(self, handle: Handle) -> None:
         self.bindings: list[Binding] = []  # one, unless the weights change in the middle of the reply
         self.unread: list[SlotLine] = []
-        self._handle = handle
+        self._handle: Handle | None = handle  # until the request is over
         self._reader: asyncio.Future[None] | None = None
         self._measured = self._backlog = 0  # the size of the first so many unread lines
         self._stopped: set[int] = set()
-        self._over = False
         self._failure: RequestError | None = None
 
     @property
@@ -59,6 +57,11 @@ class Ticket:
     def weight_version(self) -> str:
         return self.bindings[0].weight_version
 
+    @property
+    def exhausted(self) -> bool:
+        """Whether iterating would only stop."""
+        return not (self._handle or self.unread or self._failure)
+
     def __aiter__(self) -> Self:
         return self
 
@@ -66,10 +69,10 @@ class Ticket:
         while not (lines := self._take()):
             if self._failure is not None:
                 raise self._failure
-            if self._over:
+            if self._handle is None:
                 raise StopAsyncIteration
             self._handle.caught_up()
-            if not (self.unread or self._over):
+            if self._handle and not self.unread:
                 self._reader = asyncio.get_running_loop().create_future()
                 await self._reader
         return lines
@@ -77,16 +80,19 @@ class Ticket:
     def stop(self, index: int) -> None:
         """End one sequence early. Nothing more comes for it but DONE cancel, which has the cache counts."""
         self._stopped.add(index)
-        self._handle.stop(index)
+        if self._handle:
+            self._handle.stop(index)
 
     def abort(self) -> None:
         """End every open sequence with DONE cancel."""
-        self._handle.abort()
+        if self._handle:
+            self._handle.abort()
 
     def close(self) -> None:
         """Free all that the request holds. Always call it; a second call does nothing."""
-        self._handle.close()
-        self._take()
+        if self._handle:
+            self._handle.close()
+        self.unread = []
 
     def _take(self) -> list[SlotLine]:
         lines, self.unread = self.unread, []
@@ -117,6 +123,6 @@ class Ticket:
             reader.set_result(None)
 
     def finish(self, failure: RequestError | None = None) -> None:
-        self._over = True
+        self._handle = None  # which refers to the ticket, and would leave both to the cycle collector
         self._failure = failure
         self.wake()
