@@ -2,8 +2,9 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 CLIENTS := .venv-clients
+TRAINERS := .venv-trainers
 
-.PHONY: install serve test test-models test-clients test-gpu lint
+.PHONY: install serve test test-models test-clients test-sdks test-trainers test-gpu lint
 
 install: .venv/installed
 
@@ -22,6 +23,12 @@ $(CLIENTS)/installed: tests/clients/requirements.txt constraints.txt
 	$(CLIENTS)/bin/pip install --no-deps sglang==1.0.1
 	touch $@
 
+$(TRAINERS)/installed: tests/clients/trainers/requirements.txt constraints.txt
+	$(PYTHON) -m venv --clear $(TRAINERS)
+	$(TRAINERS)/bin/pip install -c constraints.txt -r tests/clients/trainers/requirements.txt
+	$(TRAINERS)/bin/pip install --no-deps -e .
+	touch $@
+
 serve: .venv/installed
 	$(BIN)/logitline serve $(MODEL) $(ARGS)
 
@@ -31,8 +38,13 @@ test: .venv/installed-dev
 test-models: .venv/installed-dev
 	$(BIN)/pytest tests/e2e/real_weights.py tests/worker/backends/instruction_sets.py --capture no $(ARGS)
 
-test-clients: .venv/installed $(CLIENTS)/installed
-	$(CLIENTS)/bin/pytest tests/clients --logitline $(abspath $(BIN))/logitline $(ARGS)
+test-clients: test-sdks test-trainers
+
+test-sdks: .venv/installed $(CLIENTS)/installed
+	$(CLIENTS)/bin/pytest tests/clients --ignore tests/clients/trainers $(ARGS)
+
+test-trainers: .venv/installed $(TRAINERS)/installed
+	$(TRAINERS)/bin/pytest tests/clients/trainers $(ARGS)
 
 test-gpu: export TRITON_INTERPRET = 0
 test-gpu: .venv/installed-dev

@@ -3,6 +3,7 @@
 A client keeps its defaults, but for the URL, the key, the model's name, temperature 0 and a token limit.
 """
 
+import functools
 import os
 import sys
 from pathlib import Path
@@ -33,13 +34,19 @@ def pytest_addoption(parser):
 
 
 @pytest.fixture(scope="session")
-def url(pytestconfig):
+def serve(pytestconfig):
+    """Starts a server, which unlike the clients may download its model."""
+    tests.support.server.LOGITLINE = [pytestconfig.getoption("--logitline")]
+    online = {"HF_HUB_OFFLINE": SERVER_ENVIRONMENT.get("HF_HUB_OFFLINE", "0")}
+    return functools.partial(tests.support.server.serve, env=online)
+
+
+@pytest.fixture(scope="session")
+def url(pytestconfig, serve):
     if running := pytestconfig.getoption("--url"):
         yield running
         return
-    online = {"HF_HUB_OFFLINE": SERVER_ENVIRONMENT.get("HF_HUB_OFFLINE", "0")}
-    tests.support.server.LOGITLINE = [pytestconfig.getoption("--logitline")]
-    with tests.support.server.serve({"api_key": KEY}, MODEL, env=online) as server:
+    with serve({"api_key": KEY}, MODEL) as server:
         yield server.url
 
 
