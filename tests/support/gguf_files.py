@@ -97,7 +97,7 @@ def convert(folder):
     keys, rope_tensors = _keys(decoder, architecture)
     metadata = {f"{architecture}.{key}": value for key, value in keys.items() if value is not None}
     tensors = dict(_tensors(load_file(folder / "model.safetensors"), decoder, architecture)) | rope_tensors
-    tensors = {name: tensor.contiguous().numpy() for name, tensor in tensors.items()}
+    tensors = {name: tensor.float().contiguous().numpy() for name, tensor in tensors.items()}
     return {"general.architecture": architecture} | metadata | tokenizer_keys(
         folder, decoder.vocab_size
     ), tensors

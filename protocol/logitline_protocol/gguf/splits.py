@@ -35,9 +35,10 @@ def _by_case(digits: int, suffix: str = "") -> str:
 
 
 _BY_NAMES = {
-    "gpt-2 phi-2": Split(),
+    # The converter gives Granite 3 the last name, though unlike Refact it does not cut out digits.
+    "gpt-2 phi-2 refact": Split(),
     "olmo mpt": Split(composes=True),
-    "smollm starcoder refact": Split(lone_digits=True),
+    "smollm starcoder": Split(lone_digits=True),
     "dbrx": Split(_by_letters(3)),
     "smaug-bpe": Split(_by_letters(3), prefers_words=True),
     "llama-bpe llama3 llama-v3": Split(_by_letters(3), prefers_words=True, adds_bos=True),

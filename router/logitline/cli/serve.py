@@ -28,7 +28,8 @@ def serve(
     model: Annotated[
         str | None,
         typer.Argument(
-            help="A Hugging Face name or a folder, of a model or an adapter.", show_default=DEFAULT_MODEL
+            help="A Hugging Face name or a folder, of a model or an adapter; a GGUF file, or NAME:Q4_K_M.",
+            show_default=DEFAULT_MODEL,
         ),
     ] = None,
     config: Annotated[

@@ -193,11 +193,13 @@ def test_an_adapter_for_another_model_is_refused(worker, tmp_path, other, named)
         ("org/Model-1B", "/scratch/anything", False),
         ("runs/here", "org/Model-1B", False),
         (None, "org/Model-1B", False),
+        ("org/Model-1B", "runs/small.gguf", False),
     ],
 )
 def test_only_two_names_on_the_hub_tell_models_apart(tmp_path, monkeypatch, trained, served, is_another):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "runs/here").mkdir(parents=True)
+    (tmp_path / "runs/small.gguf").touch()
     assert AdapterConfig(base_model_name_or_path=trained).is_for_another(served) is is_another
 
 

@@ -118,4 +118,4 @@ def _by_pattern(patterns: Mapping[str, _Setting] | None, module: str, default: _
 
 def _hub_name(model: str) -> str:
     found = re.fullmatch(r"\w[\w.-]*/([\w.-]+)(@.+)?", model)
-    return _QUANTIZED.sub("", found[1].lower()) if found and not os.path.isdir(model) else ""
+    return _QUANTIZED.sub("", found[1].lower()) if found and not os.path.exists(model) else ""
