@@ -80,7 +80,9 @@ def worker(
             slots, context, kv_tokens, step_tokens, speculation, weight_version, load_processors(specs)
         )
         checkpoint = Checkpoint(model, report, revision, tokenizer)
-        engine = Worker(checkpoint, open_backend(device, dtype, threads or cores), settings)
+        engine = Worker(
+            checkpoint, open_backend(device, dtype, threads or cores, checkpoint.is_quantized), settings
+        )
     # A full collection would otherwise walk all of torch and Numba in the middle of a step.
     gc.collect()
     gc.freeze()
