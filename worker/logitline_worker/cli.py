@@ -43,6 +43,10 @@ def worker(
     ] = None,
     step_tokens: Annotated[int | None, _count("Prompt tokens in one step.")] = None,
     speculation: Annotated[bool, typer.Option(help="Draft tokens from the request's own ids.")] = True,
+    draft_model: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="A small model with the same tokenizer, to draft tokens."),
+    ] = None,
     weight_version: Annotated[
         str, typer.Option(help="The name that replies give these weights.")
     ] = "default",
@@ -76,8 +80,9 @@ def worker(
 
         gc.freeze()
         gc.enable()
+        draft = Checkpoint(draft_model, report) if draft_model else None
         settings = Settings(
-            slots, context, kv_tokens, step_tokens, speculation, weight_version, load_processors(specs)
+            slots, context, kv_tokens, step_tokens, speculation, weight_version, load_processors(specs), draft
         )
         checkpoint = Checkpoint(model, report, revision, tokenizer)
         engine = Worker(

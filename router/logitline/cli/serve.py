@@ -61,6 +61,9 @@ def serve(
         Literal["float32", "int16", "bfloat16", "float16"] | None,
         _local("The compute type: float32 or int16 on the CPU, any float on CUDA."),
     ] = None,
+    draft_model: Annotated[
+        str | None, _local("A small model with the same tokenizer, to draft tokens.", metavar="NAME")
+    ] = None,
     processor: Annotated[
         list[str] | None, _local("Register a logit processor. Repeatable.", metavar="NAME=module:Class")
     ] = None,
@@ -100,7 +103,7 @@ def serve(
     top |= _given(pause_mode=pause_mode, routed_experts=routed_experts)
     adapters = _adapters(lora or [])
     local = _given(count=replicas, threads=threads, slots=slots, context=context, kv_tokens=kv_tokens)
-    local |= _given(device=device, gpus=gpus and _gpu_list(gpus), dtype=dtype)
+    local |= _given(device=device, gpus=gpus and _gpu_list(gpus), dtype=dtype, draft_model=draft_model)
     processors = dict(map(_processor, processor or ()))
 
     def read() -> Config:

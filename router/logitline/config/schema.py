@@ -21,7 +21,16 @@ PauseName = Literal["hold", "wait", "abort", "keep"]
 ExpertsForm = Literal["vllm", "prime-rl"]
 
 _HOST_AND_PORT = r"(\[[0-9a-fA-F:.]+\]|[\w.-]+):(?P<port>\d{1,5})"
-_WORKER_KEYS = ("threads", "kv_tokens", "step_tokens", "speculation", "device", "gpus", "dtype")
+_WORKER_KEYS = (
+    "threads",
+    "kv_tokens",
+    "step_tokens",
+    "speculation",
+    "draft_model",
+    "device",
+    "gpus",
+    "dtype",
+)
 
 
 class ReplicaGroup(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -37,6 +46,7 @@ class ReplicaGroup(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     kv_tokens: Positive | None = None
     step_tokens: Positive | None = None
     speculation: bool | None = None
+    draft_model: OneLine | None = None
     device: Literal["auto", "cpu", "cuda"] | None = None
     gpus: Annotated[tuple[Count, ...], Meta(min_length=1)] | None = None
     dtype: Literal["float32", "int16", "bfloat16", "float16"] | None = None
@@ -56,6 +66,8 @@ class ReplicaGroup(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
             raise ValueError(f"`{misplaced[0]}` is for local workers, and cannot go with `{sources[0]}`")
         if self.count is not None and (counted := self._given("address", "dns", "gpus")):
             raise ValueError(f"`count` cannot go with `{counted[0]}`, which decides the number of replicas")
+        if self.draft_model and self.speculation is False:
+            raise ValueError("`draft_model` cannot go with `speculation = false`")
         if self.gpus and self.device == "cpu":
             raise ValueError('`gpus` cannot go with `device = "cpu"`')
         if self.gpus and len(set(self.gpus)) < len(self.gpus):

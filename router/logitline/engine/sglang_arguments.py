@@ -1,5 +1,6 @@
 """The arguments of SGLang's Engine: each is translated, or changes no result and passes, or is refused."""
 
+import os
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -12,6 +13,7 @@ _RENAMED = {
     "dp_size": "count",
     "max_running_requests": "slots",
     "max_total_tokens": "kv_tokens",
+    "speculative_draft_model_path": "draft_model",
 }
 _DTYPES = {"auto": None, "half": "float16", "float": "float32"}
 
@@ -48,7 +50,7 @@ _REFUSED: dict[str, tuple[tuple[object, ...], str]] = {
     "json_model_override_args": (("{}",), "edit config.json in a copy of the model, or use `context`"),
     "download_dir": ((), "set the variable HF_HUB_CACHE"),
     "*lora*": (([],), "give adapters as `lora`, or to `load_lora_adapter`"),
-    "speculative_*": (("NGRAM",), "drafts come from the request's own ids; use `speculation`"),
+    "speculative_*": (("NGRAM", "STANDALONE"), "drafts size themselves; use `speculation` and `draft_model`"),
     "*chat_template hf_chat_template_name completion_template": (
         (),
         "use `tokenizer` to name a folder that has the template",
@@ -85,6 +87,8 @@ def worker_keys(arguments: dict[str, Any]) -> dict[str, Any]:
             keys[ours] = keys.pop(theirs)
     if isinstance(dtype := keys.get("dtype"), str):
         keys["dtype"] = _DTYPES.get(dtype, dtype)
+    if isinstance(draft := keys.get("draft_model"), os.PathLike):
+        keys["draft_model"] = os.fspath(draft)
     _choose_gpus(keys)
     on_a_gpu = keys.get("device") == "cuda" or "gpus" in keys
     # Its caller may need the rest of that GPU for a trainer.
@@ -95,6 +99,8 @@ def worker_keys(arguments: dict[str, Any]) -> dict[str, Any]:
 
 def _is_idle(name: str, value: object) -> bool:
     """Raises for a value that asks for what is absent."""
+    if name in _RENAMED:
+        return False
     if _matches(name, _ALWAYS_READY):
         return True
     for patterns, (idle, instead) in _REFUSED.items():

@@ -86,6 +86,7 @@ def _worker_command(config: Config, group: ReplicaGroup, cpus: list[int], gpu: i
         "step-tokens": group.step_tokens,
         "device": None if gpu is None else f"cuda:{gpu}",
         "dtype": group.dtype,
+        "draft-model": group.draft_model,
         "revision": config.revision,
         "tokenizer": config.tokenizer,
     }

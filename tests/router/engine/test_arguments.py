@@ -10,6 +10,7 @@ from logitline import Engine, RequestError, StartupError, server
 from logitline.cli.app import app
 from logitline.config.loading import parse_config
 from logitline.engine.sglang_arguments import worker_keys
+from logitline.fleet.specs import specs_for
 from tests.release.checkpoints import write_checkpoint
 from tests.support.api import HELLO, comparable, joined
 from tests.support.server import fake_engines
@@ -62,6 +63,7 @@ def test_a_random_seed_replays_a_whole_program():
         ({"max_running_requests": 4, "chunked_prefill_size": 64}, {"slots": 4, "step_tokens": 64}),
         ({"context_length": 9, "max_total_tokens": 99}, {"context": 9, "kv_tokens": 99}),
         ({"dp_size": 2, "base_gpu_id": 1, "gpu_id_step": 2}, {"gpus": [1, 3]}),
+        ({"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": "a"}, {"draft_model": "a"}),
         ({"dtype": "half", "threads": 2}, {"dtype": "float16", "threads": 2}),
         ({"chunked_prefill_size": -1, "mem_fraction_static": 0.8, "log_level": "error"}, {}),
         ({"disable_cuda_graph": True, "attention_backend": "fa3", "enable_lora": False, "nnodes": 1}, {}),
@@ -96,6 +98,16 @@ def test_a_checkpoints_code_is_never_run(tmp_path):
     with Engine(tmp_path, trust_remote_code=True, threads=1, max_total_tokens=1024) as engine:
         assert len(engine.generate("a", {"max_new_tokens": 2, "ignore_eos": True})["output_ids"]) == 2
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_draft_model_reaches_the_workers_command(monkeypatch):
+    configs = []
+    monkeypatch.setattr(server, "run", lambda read, _: configs.append(read()))
+    assert CliRunner().invoke(app, ["serve", "--draft-model", "small"]).exit_code == 0
+    [spec] = specs_for(configs[0], [0], {})
+    assert "--draft-model=small" in spec.command
+    with pytest.raises(StartupError, match="`draft_model` cannot go with `speculation = false`"):
+        Engine(draft_model="small", speculation=False)
 
 
 def test_serve_has_flags_for_the_same_settings(monkeypatch):

@@ -108,6 +108,9 @@ class Backend(Protocol):
     @property
     def takes_adapters(self) -> bool: ...
 
+    def for_drafts(self, quantized: bool) -> "Backend":
+        """The same device and threads, in the compute type that runs a few rows of such weights fastest."""
+
     def prepare(self, graph: Graph) -> Passes:
         """Reads no weight. Raises LoadError, naming what this back end lacks."""
 

@@ -1,10 +1,11 @@
 """A loaded model with its cache: runs a step's plan and answers its picks."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import NamedTuple, cast
 
 import torch
+from torch import Tensor
 
 from logitline_protocol.engine import LoadError
 from logitline_protocol.lines import Params
@@ -20,10 +21,13 @@ from logitline_worker.models.fingerprint import fingerprint
 from logitline_worker.models.registry import build, read_family
 from logitline_worker.progress import report, tracking
 from logitline_worker.sampling.pick import Draw, Outcome, Pick, Report
-from logitline_worker.sampling.selection import select, select_batches
+from logitline_worker.sampling.selection import select_batches
+from logitline_worker.scheduling.memory import Memory
 from logitline_worker.scheduling.plan import Budget, Plan, Work
+from logitline_worker.scheduling.sequence import Sequence
 
 Loaded = tuple[Model, str]  # with its fingerprint
+Fit = Callable[[Tensor, int], Tensor]  # from logits and their number of rows, to those that picks read
 
 
 class Adapter(NamedTuple):
@@ -39,7 +43,9 @@ class Runner:
         budget: Budget,
         context: int | None,
         kv_tokens: int | None,
+        share: Callable[[int], int] = lambda room: room,
     ) -> None:
+        """`share` says how many of the bytes that there are for caches this model may take."""
         self._backend, self._rows, self._asked_context = backend, budget.rows, context
         self.adapters: dict[str, HeldAdapter] = {}  # by digest
         self.decoder = decoder = read_family(checkpoint.config, context)
@@ -57,13 +63,17 @@ class Runner:
             if kv_tokens:
                 capacity = capacity_for_tokens(kv_tokens, sizes, window, budget)
             else:
-                capacity = capacity_for_bytes(room, sizes, window, budget, context or decoder.context)
+                capacity = capacity_for_bytes(share(room), sizes, window, budget, context or decoder.context)
             self.capacity = stretch(capacity, context or 1, window, budget)
             # A sequence must fit the cache by itself, or preempting the others would not help it.
             self.context = min(context or decoder.context, self.capacity.pages * PAGE_SIZE)
             self._cache = backend.cache(layout, self.capacity)
             self._model, self.fingerprint = self._load(passes, weights, decoder)
-        self._warm_up()
+        self.rehearse(1)  # so that whatever a back end does on first use is done now
+
+    @property
+    def read_rows(self) -> int:
+        return self._model.read_rows
 
     @property
     def routing(self) -> tuple[int, ...]:
@@ -85,7 +95,7 @@ class Runner:
     def switch(self, loaded: Loaded) -> None:
         """The cache's contents are void afterwards."""
         self._model, self.fingerprint = loaded
-        self._warm_up()
+        self.rehearse(1)
 
     def read_adapter(self, path: str, model: str) -> Adapter:
         """Steps may go on meanwhile. `model` names the weights being served."""
@@ -97,34 +107,66 @@ class Runner:
 
         `picks` are in their order: the scored positions of each, then its sampled ones.
         """
-        extended, read = [], []
-        only_pages = not (self.layout.windowed or self.layout.recurrences)
+        self.copy(plan)
+        self.extend(works)
+        read = []
         for work in works:
-            ids, start, scored = work.sequence.ids, work.sequence.computed, work.scored
-            pages = [page.number for page in work.sequence.pages]
-            adapter = self.adapters[digest] if (digest := work.sequence.root.adapter) else None
-            if tokens := ids[start : work.end] + work.draft:
-                span = Span(start, tokens, pages, adapter=adapter)
-                extended.append(span if only_pages else _with_the_rest(span, work))
+            sequence, ids, scored = work.sequence, work.sequence.ids, work.scored
+            if (first := sequence.unrouted) is not None:
+                work.experts = self._experts(work, range(first, work.end + len(work.draft)))
+            adapter = self._adapter_of(sequence)
             if scored:
-                read.append(Span(scored.start, ids[scored.start : scored.stop], pages, adapter=adapter))
+                read.append(span_of(sequence, scored.start, ids[scored.start : scored.stop], adapter=adapter))
             if work.samples:
-                read.append(Span(len(ids) - 1, [ids[-1], *work.draft], pages, adapter=adapter))
+                read.append(span_of(sequence, len(ids) - 1, [ids[-1], *work.draft], adapter=adapter))
+        return self.answer(read, picks)
+
+    def copy(self, plan: Plan) -> None:
         if plan.copies:
             self._cache.copy(plan.copies, plan.window_copies)
-        if extended:
-            self._model.extend(extended)
+
+    def extend(self, works: list[Work]) -> None:
+        spans = []
         for work in works:
-            if (first := work.sequence.unrouted) is not None:
-                work.experts = self._experts(work, range(first, work.end + len(work.draft)))
+            sequence, start, target = work.sequence, work.sequence.computed, work.sequence.target
+            if tokens := sequence.ids[start : work.end] + work.draft:
+                source = sequence.state.number if sequence.state else FRESH
+                carry = Carry(source, target.number, work.end - start) if target else None
+                spans.append(span_of(sequence, start, tokens, carry, self._adapter_of(sequence)))
+        self.extend_by(spans)
+
+    def extend_by(self, spans: list[Span]) -> None:
+        if spans:
+            self._model.extend(spans)
+
+    def answer(
+        self, spans: list[Span], picks: list[Pick], fit: Fit = lambda logits, _: logits
+    ) -> list[Outcome]:
+        """One pick for each position of the spans."""
         unanswered = iter(picks)
         batches = (
-            (self._model.read(spans), list(islice(unanswered, rows)))
-            for spans, rows in _in_batches(read, self._model.read_rows)
+            (fit(self._model.read(batch), rows), list(islice(unanswered, rows)))
+            for batch, rows in _in_batches(spans, self.read_rows)
         )
         return select_batches(self._backend, batches)
 
-    def give_back(self, part: str, numbers: list[int]) -> None:
+    def rehearse(self, rows: int) -> None:
+        """A step of at most a page's rows, through everything. It overwrites the first of the cache."""
+        spans = [
+            Span(0, [row % self.decoder.vocab_size for row in range(rows)], [0], [0], Carry(FRESH, 0, 1))
+        ]
+        self._model.extend(spans)
+        self.answer(spans, [Pick(Draw(Params(), 0), Report("raw", 1, (0,)))] * rows)
+
+    def flush(self, memory: Memory) -> None:
+        for name, part in memory.parts.items():
+            part.flush()
+            self._give_back(name, part.free)
+
+    def _adapter_of(self, sequence: Sequence) -> HeldAdapter:
+        return self.adapters[digest] if (digest := sequence.root.adapter) else None
+
+    def _give_back(self, part: str, numbers: list[int]) -> None:
         free = set(numbers)
         starts = sorted(number for number in free if number - 1 not in free)
         stops = sorted(number + 1 for number in free if number + 1 not in free)
@@ -146,20 +188,13 @@ class Runner:
             model = self._backend.compile(passes, self._cache, self._rows, self.context, progress)
             return model, fingerprint(self._backend.identity, decoder, weights)
 
-    def _warm_up(self) -> None:
-        """One token through everything, so that whatever a back end does on first use is done now."""
-        spans = [Span(0, [0], [0], [0], Carry(FRESH, 0, 1))]
-        self._model.extend(spans)
-        select(self._backend, self._model.read(spans), [Pick(Draw(Params(), 0), Report("raw", 1, (0,)))])
 
-
-def _with_the_rest(span: Span, work: Work) -> Span:
-    """With its window pages and its carry."""
-    sequence = work.sequence
+def span_of(
+    sequence: Sequence, start: int, tokens: list[int], carry: Carry | None = None, adapter: HeldAdapter = None
+) -> Span:
+    pages = [page.number for page in sequence.pages]
     window_pages = [0] * sequence.first_window + [unit.number for unit in sequence.windows]
-    source, target = sequence.state.number if sequence.state else FRESH, sequence.target
-    carry = Carry(source, target.number, work.end - span.start) if target else Carry()
-    return span._replace(window_pages=window_pages, carry=carry)
+    return Span(start, tokens, pages, window_pages, carry or Carry(), adapter)
 
 
 def _in_batches(spans: list[Span], limit: int) -> Iterator[tuple[list[Span], int]]:

@@ -4,10 +4,13 @@ import gc
 import time
 from dataclasses import dataclass, field
 
+from logitline_protocol.engine import LoadError
 from logitline_protocol.lines import Begin, Done, Error, Feature, Params, Ready, Reason, SlotLine, Status
 from logitline_worker.backends.interface import Backend
 from logitline_worker.backends.picks import MAX_TOP
 from logitline_worker.checkpoint.checkpoint import Checkpoint
+from logitline_worker.engine.draft_model import DraftModel
+from logitline_worker.engine.drafting import Clock, Drafting
 from logitline_worker.engine.runner import Adapter, Loaded, Runner
 from logitline_worker.jobs.beam_search import BeamSearch
 from logitline_worker.jobs.beam_stops import BeamStops
@@ -43,6 +46,8 @@ class Settings:
     speculation: bool = True
     weight_version: str = "default"
     processors: dict[str, ProcessorClass] = field(default_factory=dict)
+    draft_model: Checkpoint | None = None
+    clock: Clock = time.perf_counter
 
 
 class Worker:
@@ -52,8 +57,15 @@ class Worker:
         budget = Budget(
             settings.slots, settings.step_tokens or backend.step_tokens, cheap_rows, backend.attended
         )
-        self._runner = Runner(checkpoint, backend, budget, settings.context, settings.kv_tokens)
+        draft = None
+        if settings.draft_model:
+            if not settings.speculation:
+                raise LoadError("--draft-model cannot go with --no-speculation")
+            draft = DraftModel(settings.draft_model, checkpoint, backend, budget, settings.kv_tokens)
+        share = draft.leave if draft else lambda room: room
+        self._runner = Runner(checkpoint, backend, budget, settings.context, settings.kv_tokens, share)
         self._memory = Memory(self._runner.capacity, self._runner.layout.window, budget.reach)
+        self._drafting = draft and Drafting(draft, self._runner, self._memory, budget, settings.clock)
         if (states := self._memory.states) and states.most_running < settings.slots:
             report(
                 f"the cache has states for {states.most_running} sequences at once: --kv-tokens gives more"
@@ -90,6 +102,8 @@ class Worker:
     def step(self) -> list[SlotLine]:
         self._open_compiled()
         plan = self._scheduler.schedule()
+        if self._drafting:
+            self._drafting.propose(plan)
         for work in plan.work:
             self._jobs[work.sequence.slot].prepare(work)
         idle = not self._lines and all(map(self._awaits_mask, plan.work))
@@ -98,10 +112,13 @@ class Worker:
         works = [work for work, picks in asked if not isinstance(picks, SlotError)]
         all_picks = [pick for _, picks in asked if not isinstance(picks, SlotError) for pick in picks]
         computes = bool(all_picks) or any(work.end > work.sequence.computed for work in works)
-        started = time.monotonic()
+        started = self._settings.clock()
         outcomes = iter(self._runner.run(plan, works, all_picks))
         if computes:
-            self._patience = min(max(time.monotonic() - started, _LEAST_PATIENCE), _MOST_PATIENCE)
+            seconds = self._settings.clock() - started
+            self._patience = min(max(seconds, _LEAST_PATIENCE), _MOST_PATIENCE)
+            if self._drafting:
+                self._drafting.note(works, seconds)
         for work, picks in asked:
             slot = work.sequence.slot
             if isinstance(picks, SlotError):
@@ -131,9 +148,9 @@ class Worker:
         )
 
     def flush(self) -> None:
-        for name, part in self._memory.parts.items():
-            part.flush()
-            self._runner.give_back(name, part.free)
+        self._runner.flush(self._memory)
+        if self._drafting:
+            self._drafting.flush()
 
     def load(self, model: str, weight_version: str) -> None:
         checkpoint = self._checkpoint.successor(model)
@@ -234,9 +251,10 @@ class Worker:
         if name := params.processor:
             processor = BoundProcessor(name, self._settings.processors[name], params.processor_params)
         prompt = list(request.ids[: len(request.ids) - params.resume])
-        return Generation(
-            request, self._scheduler, Sampler(params, prompt, self.ready.vocab, grammar, processor)
-        )
+        sampler = Sampler(params, prompt, self.ready.vocab, grammar, processor)
+        if self._drafting:
+            self._drafting.open(request, sampler)
+        return Generation(request, self._scheduler, sampler)
 
     def _beam_stops(self, params: Params) -> BeamStops:
         if self._vocabulary is None:
@@ -253,6 +271,8 @@ class Worker:
     def _end(self, slot: int, how: Reason | SlotError) -> None:
         job = self._jobs.pop(slot)
         job.release()
+        if self._drafting:
+            self._drafting.close(slot)
         compiled = self._backend.compilations - self._compilations_at_begin.pop(slot)
         self._close(
             Error(slot, how.code, how.text) if isinstance(how, SlotError) else job.done(how, compiled)

@@ -24,6 +24,7 @@ from logitline_worker.sampling.vocabulary import Mask, bits_of
 # Rows cannot share edits, since a kernel keeps what each one overwrote. A larger bias is added as a vector.
 _MOST_BIAS_EDITS = 512
 _FLOAT32 = np.finfo(np.float32)
+_CONFIDENCE = Report("processed", 0, ())
 
 
 class Sampler:
@@ -59,9 +60,7 @@ class Sampler:
 
     def picks(self, ids: list[int], draft: list[int]) -> list[Pick]:
         """One for the token after `ids`, which only ever grow, and one after each viable drafted token."""
-        self._hash.update(_packed(ids[self._hashed :]))
-        self._hashed = len(ids)
-        running = self._hash.copy()
+        running = self._hash_of(ids)
         output = ids[len(self._prompt) :]
         first, *later = self.grammar.masks() if self.grammar else [None] * (len(draft) + 1)
         draws = [self._draw(output, running.digest(), first)]
@@ -74,6 +73,18 @@ class Sampler:
             output = [*output, token]
             draws.append(self._draw(output, running.digest(), next_mask))
         return [Pick(draw, self._report, self._params.temperature) for draw in draws]
+
+    def guess(self, ids: list[int], draft: list[int]) -> Pick:
+        """For a draft model's logits: the draw after `draft`, with its noise and all but the grammar."""
+        running = self._hash_of(ids)
+        running.update(_packed(draft))
+        draw = self._draw(ids[len(self._prompt) :] + draft, running.digest(), None)
+        return Pick(draw, _CONFIDENCE, self._params.temperature)
+
+    def _hash_of(self, ids: list[int]) -> hashlib.blake2b:
+        self._hash.update(_packed(ids[self._hashed :]))
+        self._hashed = len(ids)
+        return self._hash.copy()
 
     def _draw(self, output: list[int], digest: bytes, mask: Mask | None) -> Draw:
         too_early = len(output) < self._params.min_tokens

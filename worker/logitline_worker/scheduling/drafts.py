@@ -20,18 +20,18 @@ class Drafter:
         self._longest = longest  # most ids that the sequence may reach
         self._text = bytearray()
         self._guess: list[int] = []
-        self._hit_rate = _WORTHWHILE
+        self.hit_rate = _WORTHWHILE
 
     def draft(self, ids: list[int], room: int) -> list[int]:
         """Up to `room` tokens that probably follow `ids`, which only ever grow."""
         new = ids[len(self._text) // _ID_BYTES :]
         for guessed, actual in zip(self._guess, new, strict=False):
-            self._hit_rate = _MEMORY * self._hit_rate + (1 - _MEMORY) * (guessed == actual)
+            self.hit_rate = _MEMORY * self.hit_rate + (1 - _MEMORY) * (guessed == actual)
             if guessed != actual:
                 break
         self._text += array("I", new)
         self._guess = self._look_up(ids)
-        worthwhile = sum(self._hit_rate**length > _WORTHWHILE for length in range(1, _MOST_TOKENS + 1))
+        worthwhile = sum(self.hit_rate**length > _WORTHWHILE for length in range(1, _MOST_TOKENS + 1))
         return self._guess[: max(min(worthwhile, room, self._longest - len(ids) - 1), 0)]
 
     def _look_up(self, ids: list[int]) -> list[int]:

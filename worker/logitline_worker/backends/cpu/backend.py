@@ -1,5 +1,6 @@
 """The back end on the CPU."""
 
+import copy
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -52,6 +53,12 @@ class CpuBackend:
     @property
     def compilations(self) -> int:
         return self.kernels.counter.count
+
+    def for_drafts(self, quantized: bool) -> "CpuBackend":
+        # A few rows wait for their weights, and float32 keeps floats in fewer bytes than int16 does.
+        twin = copy.copy(self)
+        twin._has_integers = quantized
+        return twin
 
     def prepare(self, graph: Graph) -> Passes:
         passes = split(graph, frees_windows=True)

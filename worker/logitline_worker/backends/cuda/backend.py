@@ -46,6 +46,9 @@ class CudaBackend:
         triton.knobs.runtime.jit_cache_hook = self._note_compilation
         self.tiles = agreeing_tiles(self.dtype, self.device.place)
 
+    def for_drafts(self, quantized: bool) -> "CudaBackend":
+        return self
+
     def prepare(self, graph: Graph) -> Passes:
         return prepare(graph, self.dtype)
 
