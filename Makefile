@@ -36,7 +36,7 @@ test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-models: .venv/installed-dev
-	$(BIN)/pytest tests/e2e/real_weights.py tests/e2e/real_gguf.py tests/worker/backends/instruction_sets.py --capture no $(ARGS)
+	$(BIN)/pytest tests/e2e/real_weights.py tests/e2e/real_gguf.py tests/worker/models/real_adapters.py tests/worker/backends/instruction_sets.py --capture no $(ARGS)
 
 test-clients: test-sdks test-trainers
 

@@ -1,9 +1,10 @@
 """What adapters cost in the `batch` workload: 16 requests of 128 + 128 tokens, with the top 5 logprobs.
 
-python -m benchmarks.adapters [--against CHECKOUT]
+python -m benchmarks.adapters [--against CHECKOUT] [--threads N]
 
 Each case is a worker in a process of its own. They take turns after every few steps, because a machine's
 speed drifts. `--against` adds the plain case from another checkout of this project, to compare with.
+On one thread, the time is that thread's own, which other programs disturb less.
 """
 
 import os
@@ -13,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -27,9 +29,10 @@ REQUESTS, TOKENS, STEPS_A_TURN = 16, 128, 8
 HERE = Path(__file__).parents[1]
 
 
-def take_turns(model, *folders):
+def take_turns(model, threads, *folders):
     """A line with a seed starts a batch, an empty one goes on. The answer: the seconds, and if it is busy."""
-    worker, digests = make_worker(model, cpu_backend(usable_threads()), kv_tokens=8192), []
+    worker, digests = make_worker(model, cpu_backend(int(threads)), kv_tokens=8192), []
+    clock = time.thread_time if threads == "1" else time.perf_counter
     for folder in folders:
         worker.attach(adapter := worker.read_adapter(folder))
         digests.append(adapter.digest)
@@ -38,19 +41,19 @@ def take_turns(model, *folders):
             prompt = random.Random(f"{line} {slot}").choices(range(1000, 30000), k=TOKENS)
             chosen = {"adapter": digests[slot % len(digests)]} if digests else {}
             worker.begin(Begin(slot, TOKENS, prompt, Params(logprobs=5, seed=slot, **chosen)))
-        start = time.perf_counter()
+        start = clock()
         for _ in range(STEPS_A_TURN):
             if worker.busy:
                 worker.step()
-        print("turn", time.perf_counter() - start, int(worker.busy), flush=True)
+        print("turn", clock() - start, int(worker.busy), flush=True)
 
 
 class Case:
-    def __init__(self, model, folders=(), checkout=HERE):
+    def __init__(self, model, threads, folders=(), checkout=HERE):
         paths = os.pathsep.join(str(checkout / part) for part in ("", "protocol", "router", "worker"))
         program = f"import runpy, sys; runpy.run_path({__file__!r})['take_turns'](*sys.argv[1:])"
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-c", program, model, *folders],
+            [sys.executable, "-P", "-c", program, model, str(threads), *folders],
             env=os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1"},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -76,18 +79,21 @@ def batch_seconds(cases, seed):
     return seconds
 
 
-def main(model: str = DEFAULT_MODEL, rank: int = 16, rounds: int = 5, against: Path | None = None):
+def main(
+    model: str = DEFAULT_MODEL, rank: int = 16, rounds: int = 3, threads: int = 0, against: Path | None = None
+):
     from tests.support.adapters import write_adapter  # which another checkout may lack
 
+    case_with = partial(Case, model, threads or usable_threads())
     with tempfile.TemporaryDirectory() as folder:
-        cases = {"other checkout": Case(model, checkout=against.resolve())} if against else {}
-        cases["no adapter"] = Case(model)
+        cases = {"other checkout": case_with(checkout=against.resolve())} if against else {}
+        cases["no adapter"] = case_with()
         for kind in "bfloat16", "float32":
             options = {"rank": rank, "dtype": getattr(torch, kind), "strength": 0.05}
             paths = [write_adapter(f"{folder}/{kind}-{n}", model, seed=n, **options) for n in range(REQUESTS)]
-            cases[f"{REQUESTS} in {kind}"] = Case(model, paths)
-        cases["1 in float32"] = Case(model, paths[:1])
-    runs = [batch_seconds(cases, seed) for seed in range(rounds + 1)][1:]  # the first touches the memory
+            cases[f"{REQUESTS} in {kind}"] = case_with(paths)
+        cases["1 in float32"] = case_with(paths[:1])
+    runs = [batch_seconds(cases, seed) for seed in range(rounds)]
     first = next(iter(cases))
     for name, case in cases.items():
         case.process.communicate()

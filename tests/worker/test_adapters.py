@@ -1,5 +1,6 @@
 """The promise, with adapters in the batch."""
 
+import hashlib
 import random
 import shutil
 
@@ -11,7 +12,7 @@ from tests.support.adapters import attach, write_adapter
 from tests.support.tiny_model import write_tiny_model
 from tests.support.worker import alone, cpu_backend, make_worker, request, run
 from tests.worker.schedules import PROCESSORS, mixed_requests
-from tests.worker.test_exactness import assert_any_schedule_gives, solo_replies
+from tests.worker.test_exactness import assert_any_schedule_gives
 
 PROMPT = list(range(40, 140))
 KINDS = [{"rank": 16, "dtype": torch.bfloat16}, {"rank": 35, "seed": 1}, {"rank": 3, "only": r"1\..*[vnc]_p"}]
@@ -22,17 +23,18 @@ def on(adapter, begin):
 
 
 @pytest.mark.parametrize(
-    ("family", "step_tokens"), [("llama", 264), ("mistral", 16), ("qwen3_5_moe_text", 64)]
+    ("family", "step_tokens", "dtype"),
+    [("llama", 264, "float32"), ("mistral", 16, "int16"), ("qwen3_5_moe_text", 64, "float32")],
 )
-def test_a_reply_among_other_adapters_is_the_one_that_it_gets_alone(tmp_path, family, step_tokens):
+def test_a_reply_among_other_adapters_is_the_one_that_it_gets_alone(tmp_path, family, step_tokens, dtype):
     """Every request comes on the base and on each adapter, so a cache that mixed them would be hit."""
     model = write_tiny_model(tmp_path, family)
     folders = [write_adapter(tmp_path / str(n), model, **kind) for n, kind in enumerate(KINDS)]
     plain = mixed_requests(1, count=9)
-    requests, expected = plain.copy(), solo_replies(model, plain)
-    solo = make_worker(model, processors=PROCESSORS, speculation=False)
+    solo = make_worker(model, cpu_backend(1, dtype), processors=PROCESSORS, speculation=False)
+    requests, expected = plain.copy(), [alone(solo, begin) for begin in plain]
     worker = make_worker(
-        model, cpu_backend(2), processors=PROCESSORS, step_tokens=step_tokens, kv_tokens=2048
+        model, cpu_backend(2, dtype), processors=PROCESSORS, step_tokens=step_tokens, kv_tokens=2048
     )
     for folder in folders:
         [digest] = {attach(each, folder) for each in (solo, worker)}
@@ -42,6 +44,14 @@ def test_a_reply_among_other_adapters_is_the_one_that_it_gets_alone(tmp_path, fa
         expected += replies
     for seed in range(2):
         assert_any_schedule_gives(expected, worker, requests, random.Random(seed))
+
+
+def test_the_digest_and_the_bits_of_an_adapter_stay_as_they_are(worker, tiny, tmp_path):
+    """Stored scores hold fingerprints that are made from the digest."""
+    digest = attach(worker, write_adapter(tmp_path, tiny, rank=20, dtype=torch.bfloat16))
+    reply = alone(worker, request(PROMPT, 9, seed=1, logprobs=2, prompt_logprobs=2, adapter=digest))
+    bits = hashlib.sha256(repr((reply.tokens, reply.scores, reply.prompt_scores)).encode()).hexdigest()[:16]
+    assert (digest, bits) == ("f78f33c579c6936a5cab855198f60610", "c115bc9eba8c22a5")
 
 
 def test_a_prefix_is_shared_within_an_adapter_and_not_across(worker, tiny, tmp_path):

@@ -11,7 +11,7 @@ although a usual rank is 16, and a gated panel holds two layers. Steps are float
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
-from logitline_worker.backends.cpu.held import HELD_ROWS, STREAM_AHEAD, held_sums, is_held
+from logitline_worker.backends.cpu.held import HELD_ROWS, STREAM_AHEAD, held_sums
 from logitline_worker.backends.cpu.kernel import Kernel, job_type, pack
 from logitline_worker.backends.cpu.memory import CACHE_LINE, address, allocate
 from logitline_worker.backends.cpu.program import Program, interleaved
@@ -32,6 +32,7 @@ from logitline_worker.backends.cpu.simd import (
     fma,
     inline,
     int32s,
+    int64,
     load,
     prefetch,
     record_at,
@@ -39,12 +40,14 @@ from logitline_worker.backends.cpu.simd import (
     splat,
     store,
 )
-from logitline_worker.backends.cpu.tile import PANEL
+from logitline_worker.backends.cpu.tile import LISTED_BYTES, PANEL
 from logitline_worker.backends.cpu.weights import high_outputs, low_outputs
 from logitline_worker.graph.adapters import Delta, Site
 
 # Of one site. `vectors` counts its latents, and `starts` has the first that each 16 outputs read.
-DELTAS = job_type("vectors depth step_bytes down up scales starts")
+DELTAS = job_type("vectors depth step_bytes down down_bytes up scales starts")
+MOST_LISTED = 2048  # half an L2 cache
+_TOGETHER = min(HELD_ROWS, 4)  # rows, which are then enough to hide the latency of an FMA
 _WORDS = CACHE_LINE  # the bytes of a step in bfloat16
 
 
@@ -54,7 +57,7 @@ class CpuAdapter:
         sizes = (array.nbytes + CACHE_LINE for own in arrays for array in own.values())
         # One block, which huge pages can back and which goes back to the system as a whole.
         rest = self._block = allocate((sum(sizes),), np.uint8, huge=True)
-        self._table = np.zeros(len(sites), DELTAS)
+        self._table = np.zeros(len(sites) + 1, DELTAS)  # the last site too looks at its next
         for number, own in enumerate(arrays):
             for name, array in own.items():
                 own[name] = rest[: array.nbytes].view(array.dtype).reshape(array.shape)
@@ -62,7 +65,7 @@ class CpuAdapter:
             if own:
                 down, up = own["down"], own["up"]
                 sizes_there = {"vectors": len(down), "depth": up.shape[1], "step_bytes": up[0, 0].nbytes}
-                self._table[number] = pack(DELTAS, **own, **sizes_there)[0]
+                self._table[number] = pack(DELTAS, **own, **sizes_there, down_bytes=down.nbytes)[0]
         self.table, self.vectors = address(self._table), int(self._table["vectors"].max())
 
 
@@ -97,56 +100,54 @@ def _arrays(site: Site, deltas: Sequence[Delta]) -> dict[str, NDArray[Any]]:
     return {name: tensor.numpy() for name, tensor in parts.items()}
 
 
+class _Steps(NamedTuple):
+    address: int
+    size: int  # of one, in bytes
+    count: int
+    ahead: int  # bytes from a read to its prefetch
+
+
 @inline
 def _add_chains(
-    steps: int,
-    step_bytes: int,
-    depth: int,
-    low: Pointer,
-    high: Pointer,
-    stride: int,
-    count: int,
-    sums: Pointer,
+    steps: _Steps, size: int, low: Pointer, high: Pointer, stride: int, rows: int, sums: Pointer
 ) -> None:
     held = held_sums()
-    for step in range(depth):
-        place = steps + step * step_bytes
-        prefetch(place + STREAM_AHEAD)
-        if step_bytes == _WORDS:
+    for step in range(steps.count):
+        place = steps.address + step * size
+        if steps.ahead:
+            for line in range(0, size, CACHE_LINE):
+                prefetch(place + steps.ahead + line)
+        if size == _WORDS:
             words = load(int32s(place))
             first, second = low_outputs(words), high_outputs(words)
         else:
-            prefetch(place + STREAM_AHEAD + CACHE_LINE)
             first, second = load(floats(place)), load(floats(place) + LANES)
-        for row in range(HELD_ROWS):
-            if is_held(row, count):
-                own = held + row * PANEL
-                store(own, fma(low[row * stride + step], first, load(own)))
-                store(own + LANES, fma(high[row * stride + step], second, load(own + LANES)))
-    for row in range(HELD_ROWS):
-        if is_held(row, count):
-            for index in row * PANEL, row * PANEL + LANES:
-                store(sums + index, load(sums + index) + load(held + index))
+        for row in range(rows):
+            own = held + row * PANEL
+            store(own, fma(low[row * stride + step], first, load(own)))
+            store(own + LANES, fma(high[row * stride + step], second, load(own + LANES)))
+    for index in range(0, rows * PANEL, LANES):
+        store(sums + index, load(sums + index) + load(held + index))
 
 
-@routine
-def _add_product(
-    steps: int,
-    step_bytes: int,
-    depth: int,
-    low: Pointer,
-    high: Pointer,
-    stride: int,
-    count: int,
-    sums: Pointer,
-) -> None:
+@inline
+def _add_rows(steps: _Steps, low: Pointer, high: Pointer, stride: int, rows: int, sums: Pointer) -> None:
+    """`rows` is a constant, and so is the size from here on."""
+    if steps.size == _WORDS:
+        _add_chains(steps, _WORDS, low, high, stride, rows, sums)
+    else:
+        _add_chains(steps, 2 * _WORDS, low, high, stride, rows, sums)
+
+
+@inline
+def _add_product(steps: _Steps, low: Pointer, high: Pointer, stride: int, count: int, sums: Pointer) -> None:
     """To sums[count, 32]. A step's first vector takes its inputs from `low`, and its second from `high`."""
-    if count == 1:  # which spares the loop its questions about other rows
-        _add_chains(steps, step_bytes, depth, low, high, stride, 1, sums)
-        return
-    for row in range(0, count, HELD_ROWS):
-        at = row * stride
-        _add_chains(steps, step_bytes, depth, low + at, high + at, stride, count - row, sums + row * PANEL)
+    while count >= _TOGETHER:
+        _add_rows(steps, low, high, stride, _TOGETHER, sums)
+        low, high = low + _TOGETHER * stride, high + _TOGETHER * stride
+        count, sums = count - _TOGETHER, sums + _TOGETHER * PANEL
+    for row in range(count):
+        _add_rows(steps, low + row * stride, high + row * stride, stride, 1, sums + row * PANEL)
 
 
 def find_latents(job: Record, rows: Record, item: int, scratch: Pointer) -> None:
@@ -159,8 +160,8 @@ def find_latents(job: Record, rows: Record, item: int, scratch: Pointer) -> None
     half, x = job.inputs // 2, floats(job.x) + piece.first * job.x_stride
     for index in range(0, piece.count * PANEL, LANES):
         store(scratch + index, splat(0.0))
-    steps = deltas.down + vector * half * deltas.step_bytes
-    _add_product(steps, deltas.step_bytes, half, x, x + half, job.x_stride, piece.count, scratch)
+    steps = _Steps(deltas.down + vector * half * deltas.step_bytes, deltas.step_bytes, half, STREAM_AHEAD)
+    _add_product(steps, x, x + half, job.x_stride, piece.count, scratch)
     scales = load(floats(deltas.scales) + vector * LANES)
     for row in range(piece.count):
         total = load(scratch + row * PANEL) + load(scratch + row * PANEL + LANES)
@@ -182,10 +183,46 @@ def _first_piece_after(rows: Record, row: int) -> int:
     return low
 
 
+@inline
+def _list(start: int, end: int, listed: Pointer, count: int) -> int:
+    for place in range(start, min(end, start + (MOST_LISTED - count) * LISTED_BYTES), LISTED_BYTES):
+        listed[count] = place
+        count += 1
+    return count
+
+
 @routine
-def add_deltas(rows: Record, site: int, panel: int, first: int, count: int, sums: Pointer) -> None:
+def list_reads(
+    rows: Record, site: int, panel: int, panels: int, first: int, count: int, listed: Pointer
+) -> int:
+    """What to prefetch while a panel is summed: its deltas, and its share of what the next latents need.
+
+    Each adapter serves few rows, so by themselves both products would only wait for memory.
+    """
+    length, table = int64(0), 0
+    for number in range(_first_piece_after(rows, first - ROW_GROUP), rows.piece_count):
+        piece = record_at(rows.pieces, number, PIECE)
+        if piece.first >= first + count:
+            break
+        if piece.table != table:
+            table = piece.table
+            own, coming = record_at(table, site, DELTAS), record_at(table, site + 1, DELTAS)
+            size, share = (
+                own.depth * own.step_bytes,
+                -(-coming.down_bytes // (panels * LISTED_BYTES)) * LISTED_BYTES,
+            )
+            length = _list(own.up + panel * size, own.up + (panel + 1) * size, listed, length)
+            end = min((panel + 1) * share, coming.down_bytes)
+            length = _list(coming.down + panel * share, coming.down + end, listed, length)
+    return length
+
+
+@routine
+def add_deltas(
+    rows: Record, site: int, panel: int, first: int, count: int, sums: Pointer, were_listed: bool
+) -> None:
     """To the sums of `count` rows from `first` on."""
-    stride = rows.latent_vectors * LANES
+    stride, ahead = rows.latent_vectors * LANES, 0 if were_listed else STREAM_AHEAD
     for number in range(_first_piece_after(rows, first - ROW_GROUP), rows.piece_count):
         piece = record_at(rows.pieces, number, PIECE)
         if piece.first >= first + count:
@@ -194,9 +231,11 @@ def add_deltas(rows: Record, site: int, panel: int, first: int, count: int, sums
         start, end = max(piece.first, first), min(piece.first + piece.count, first + count)
         if start < end and deltas.vectors:
             latents, starts = floats(rows.latents) + start * stride, int32s(deltas.starts) + 2 * panel
-            steps = deltas.up + panel * deltas.depth * deltas.step_bytes
+            steps = _Steps(
+                deltas.up + panel * deltas.depth * deltas.step_bytes, deltas.step_bytes, deltas.depth, ahead
+            )
             low, high, own = latents + starts[0], latents + starts[1], sums + (start - first) * PANEL
-            _add_product(steps, deltas.step_bytes, deltas.depth, low, high, stride, end - start, own)
+            _add_product(steps, low, high, stride, end - start, own)
 
 
 FIND_LATENTS = Kernel(find_latents, job_type("site inputs x x_stride"))

@@ -25,6 +25,7 @@ from logitline_worker.backends.cpu.simd import (
     INTS,
     LANES,
     Pointer,
+    address_of,
     emit_fma,
     emit_load,
     emit_prefetch,
@@ -42,6 +43,8 @@ TILE_ROWS, _WHOLE_PANEL_ROWS = (8, 8) if WIDE_REGISTERS else (6, 2)
 # A core that is shared with another thread has few instructions to spare beside the FMAs. So a turn of the
 # loop, with its count and its prefetch, takes this many steps of the depth, unless prefetches must be denser.
 _LONG_TURN = 4
+LISTED_BYTES = 4 * CACHE_LINE  # that are prefetched from each address of a list
+_FRACTION = 8  # bits, of a place in such a list
 
 
 def _emit_columns(builder: Any, b: Any, step: Any, column: int) -> Any:
@@ -55,7 +58,19 @@ def _emit_columns(builder: Any, b: Any, step: Any, column: int) -> Any:
     return builder.bitcast(builder.shl(words, emit_splat(builder, I32(16))), FLOATS.llvm)
 
 
-def _emit_pass(builder: Any, rows: int, columns: list[int], turn: int, values: list[Any]) -> Any:
+def _emit_plain_prefetch(builder: Any, address: Any, following: Any) -> None:
+    emit_prefetch(builder, address)
+
+
+def _emit_listed_prefetch(builder: Any, place: Any, following: Any) -> None:
+    entry, next_entry = (builder.lshr(each, I64(_FRACTION)) for each in (place, following))
+    with builder.if_then(builder.icmp_unsigned("!=", entry, next_entry)):
+        address = builder.load(builder.inttoptr(builder.shl(entry, I64(3)), I64.as_pointer()))
+        for line in range(0, LISTED_BYTES, CACHE_LINE):
+            emit_prefetch(builder, builder.add(address, I64(line)))
+
+
+def _emit_pass(builder: Any, rows: int, columns: list[int], turn: int, fetch: Any, values: list[Any]) -> Any:
     """Run the whole depth for the vectors of b that start at `columns`; returns the next prefetch."""
     a, a_stride, b, depth, c, c_stride, fresh, ahead, ahead_step = values
     places = {
@@ -80,8 +95,9 @@ def _emit_pass(builder: Any, rows: int, columns: list[int], turn: int, values: l
 
     with cgutils.for_range_slice(builder, I64(0), depth, I64(turn)) as (first, _):
         for _ in columns:
-            emit_prefetch(builder, address := builder.load(next_ahead))
-            builder.store(builder.add(address, ahead_step), next_ahead)
+            address = builder.load(next_ahead)
+            fetch(builder, address, following := builder.add(address, ahead_step))
+            builder.store(following, next_ahead)
         for offset in range(turn):
             emit_step(builder.add(first, I64(offset)))
     for key, place in places.items():
@@ -89,7 +105,7 @@ def _emit_pass(builder: Any, rows: int, columns: list[int], turn: int, values: l
     return builder.load(next_ahead)
 
 
-def _emit_tile(builder: Any, rows: int, turn: int, values: list[Any]) -> None:
+def _emit_tile(builder: Any, rows: int, turn: int, fetch: Any, values: list[Any]) -> None:
     """Each pass is a function: inlined, they would crowd each other's pointers out of the registers."""
     module, signature = builder.module, ir.FunctionType(I64, [value.type for value in values])
     for columns in [[0, LANES]] if rows <= _WHOLE_PANEL_ROWS else [[0], [LANES]]:
@@ -97,38 +113,45 @@ def _emit_tile(builder: Any, rows: int, turn: int, values: list[Any]) -> None:
         function.linkage = "internal"
         function.attributes.add("noinline")
         body = ir.IRBuilder(function.append_basic_block())
-        body.ret(_emit_pass(body, rows, columns, turn, list(function.args)))
+        body.ret(_emit_pass(body, rows, columns, turn, fetch, list(function.args)))
         values[-2] = builder.call(function, values)
 
 
-@instruction
-def _tile(
-    context: Any,
-    rows: Any,
-    turn: Any,
-    a: Any,
-    a_stride: Any,
-    b: Any,
-    depth: Any,
-    c: Any,
-    c_stride: Any,
-    fresh: Any,
-    ahead: Any,
-    ahead_step: Any,
-) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        done = builder.append_basic_block()
-        asked_height, asked_turn, *values = arguments
-        switch = builder.switch(builder.add(builder.mul(asked_height, I64(_LONG_TURN)), asked_turn), done)
-        for height, turn in product(range(1, TILE_ROWS + 1), (1, _LONG_TURN)):
-            switch.add_case(I64(height * _LONG_TURN + turn), block := builder.append_basic_block())
-            builder.position_at_end(block)
-            _emit_tile(builder, height, turn, values.copy())
-            builder.branch(done)
-        builder.position_at_end(done)
+def _tile_with(turns: tuple[int, ...], fetch: Any) -> Any:
+    @instruction
+    def tile(
+        context: Any,
+        rows: Any,
+        turn: Any,
+        a: Any,
+        a_stride: Any,
+        b: Any,
+        depth: Any,
+        c: Any,
+        c_stride: Any,
+        fresh: Any,
+        ahead: Any,
+        ahead_step: Any,
+    ) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+            done = builder.append_basic_block()
+            asked_height, asked_turn, *values = arguments
+            switch = builder.switch(builder.add(builder.mul(asked_height, I64(_LONG_TURN)), asked_turn), done)
+            for height, turn in product(range(1, TILE_ROWS + 1), turns):
+                switch.add_case(I64(height * _LONG_TURN + turn), block := builder.append_basic_block())
+                builder.position_at_end(block)
+                _emit_tile(builder, height, turn, fetch, values.copy())
+                builder.branch(done)
+            builder.position_at_end(done)
 
-    size = types.int64
-    return types.void(size, size, a, size, b, size, c, size, types.boolean, size, size), emit
+        size = types.int64
+        return types.void(size, size, a, size, b, size, c, size, types.boolean, size, size), emit
+
+    return tile
+
+
+_tile = _tile_with((1, _LONG_TURN), _emit_plain_prefetch)
+_listing_tile = _tile_with((_LONG_TURN,), _emit_listed_prefetch)
 
 
 @routine
@@ -157,3 +180,26 @@ def multiply(
         height = lowest + (tile < taller)
         _tile(height, turn, a, a_stride, b, depth, c, c_stride, fresh, ahead, ahead_step)
         a, c, ahead = a + height * a_stride, c + height * c_stride, ahead + prefetches * ahead_step
+
+
+@routine
+def multiply_listing(
+    rows: int,
+    a: Pointer,
+    a_stride: int,
+    b: Pointer,
+    depth: int,
+    c: Pointer,
+    fresh: bool,
+    listed: Pointer,
+    count: int,
+) -> None:
+    """The same for c[rows, 32]. It prefetches from `count` addresses, or as many as it has turns for."""
+    tiles, prefetches = (rows + TILE_ROWS - 1) // TILE_ROWS, 2 * depth // _LONG_TURN
+    place = address_of(listed) // 8 << _FRACTION
+    step = min((count << _FRACTION) // (tiles * prefetches), 1 << _FRACTION)
+    lowest, taller = divmod(rows, tiles)
+    for tile in range(tiles):
+        height = lowest + (tile < taller)
+        _listing_tile(height, _LONG_TURN, a, a_stride, b, depth, c, PANEL, fresh, place, step)
+        a, c, place = a + height * a_stride, c + height * PANEL, place + prefetches * step

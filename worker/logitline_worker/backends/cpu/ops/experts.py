@@ -178,7 +178,7 @@ def multiply_experts(job: Record, rows: Record, item: int, scratch: Pointer) -> 
             else:
                 sum_panel(matmul, panel, first, count, sums, scratch)
             if rows.piece_count:
-                add_deltas(record_at(job.copies, 0, ROWS), job.site, panel, first, count, sums)
+                add_deltas(record_at(job.copies, 0, ROWS), job.site, panel, first, count, sums, False)
             finish_panel(matmul, panel, first, count, sums)
 
 

@@ -11,7 +11,13 @@ import torch
 from torch import Tensor
 
 from logitline_worker.backends.cpu.activations import ACTIVATION, IDENTITY, activate, activation_fields, gate
-from logitline_worker.backends.cpu.adapters import FIND_LATENTS, add_deltas, record_latents
+from logitline_worker.backends.cpu.adapters import (
+    FIND_LATENTS,
+    MOST_LISTED,
+    add_deltas,
+    list_reads,
+    record_latents,
+)
 from logitline_worker.backends.cpu.held import (
     HELD_ROWS,
     STREAM_AHEAD,
@@ -38,12 +44,13 @@ from logitline_worker.backends.cpu.simd import (
     floats,
     inline,
     int32s,
+    int64s,
     load,
     prefetch,
     routine,
     store,
 )
-from logitline_worker.backends.cpu.tile import PANEL, multiply
+from logitline_worker.backends.cpu.tile import LISTED_BYTES, PANEL, multiply, multiply_listing
 from logitline_worker.backends.cpu.weights import (
     PACKED,
     UNIT,
@@ -66,7 +73,9 @@ from logitline_worker.graph.values import Value
 # floats that they need not widen tile by tile.
 _SHALLOW, _DEEP, _FEW_ROWS = 192, 768, 36
 SUMS = _DEEP * PANEL  # where they start in the scratch, after the unpacked weights
-SCRATCH_FLOATS = SUMS + ROW_BLOCK * PANEL
+# Then come addresses to prefetch for adapters, after room for those of a chunk of weights.
+_LISTED = SUMS + ROW_BLOCK * PANEL + 2 * (4 * _DEEP * PANEL // LISTED_BYTES)
+SCRATCH_FLOATS = _LISTED + 2 * MOST_LISTED
 
 
 @inline
@@ -116,8 +125,34 @@ def finish_panel(job: Record, panel: int, first: int, count: int, sums: Pointer)
 
 
 @inline
-def sum_panel(job: Record, panel: int, first: int, count: int, sums: Pointer, scratch: Pointer) -> None:
-    """The chains of `count` rows from `first` on, into sums[count, 32]."""
+def _multiply(
+    count: int,
+    x: Pointer,
+    stride: int,
+    b: Pointer,
+    depth: int,
+    fresh: bool,
+    ahead: int,
+    size: int,
+    scratch: Pointer,
+    share: tuple[int, int],
+) -> None:
+    """Prefetches `size` bytes from `ahead` on, and then a share of the list, over whose past it writes."""
+    if share[0] == share[1]:
+        multiply(count, x, stride, b, depth, scratch + SUMS, PANEL, fresh, ahead, size)
+        return
+    own = -(-size // LISTED_BYTES)
+    listed = int64s(address_of(scratch + _LISTED)) + (share[0] - own)
+    for number in range(own):
+        listed[number] = ahead + number * LISTED_BYTES
+    multiply_listing(count, x, stride, b, depth, scratch + SUMS, fresh, listed, own + share[1] - share[0])
+
+
+@inline
+def sum_panel(
+    job: Record, panel: int, first: int, count: int, sums: Pointer, scratch: Pointer, listed: int = 0
+) -> None:
+    """The chains of `count` rows from `first` on, into sums[count, 32]. So many addresses are `listed`."""
     if job.integral.kernel:
         call(job.integral.kernel, (job.integral, panel, first, count, sums, scratch))
         return
@@ -133,14 +168,15 @@ def sum_panel(job: Record, panel: int, first: int, count: int, sums: Pointer, sc
         ahead = panel_address(weights, panel, start + depth)
         following = min(chunk, weights.inputs - (start + depth) % weights.inputs)
         size = panel_address(weights, panel, start + depth + following) - ahead
+        share = listed * start // weights.inputs, listed * (start + depth) // weights.inputs
         if weights.bits == PACKED and count <= _FEW_ROWS:
             escape = unpack(weights, panel, start, depth, escape, words, ahead)
             fetched = min(depth // UNIT * CACHE_LINE, size)
             ahead, size = ahead + fetched, size - fetched
-            multiply(count, x + start, stride, words, depth, sums, PANEL, start == 0, ahead, size)
+            _multiply(count, x + start, stride, words, depth, start == 0, ahead, size, scratch, share)
         else:
             values, escape = widen(weights, panel, start, depth, escape, scratch)
-            multiply(count, x + start, stride, values, depth, sums, PANEL, start == 0, ahead, size)
+            _multiply(count, x + start, stride, values, depth, start == 0, ahead, size, scratch, share)
 
 
 @inline
@@ -157,9 +193,14 @@ def matmul(job: Record, rows: Record, item: int, scratch: Pointer) -> None:
     first = rows.count * block // rows.blocks
     count = rows.count * (block + 1) // rows.blocks - first
     prefetch_outputs(job, panel, first, count)
-    sum_panel(job, panel, first, count, scratch + SUMS, scratch)
-    if rows.piece_count and job.site >= 0:
-        add_deltas(rows, job.site, panel, first, count, scratch + SUMS)
+    adapted, listed = rows.piece_count > 0 and job.site >= 0, 0
+    if adapted and count > HELD_ROWS and not job.integral.kernel:
+        listed = list_reads(
+            rows, job.site, panel, job.panels, first, count, int64s(address_of(scratch + _LISTED))
+        )
+    sum_panel(job, panel, first, count, scratch + SUMS, scratch, listed)
+    if adapted:
+        add_deltas(rows, job.site, panel, first, count, scratch + SUMS, listed > 0)
     finish_panel(job, panel, first, count, scratch + SUMS)
 
 
