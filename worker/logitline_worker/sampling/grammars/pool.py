@@ -1,6 +1,5 @@
 """Decides which grammar processes work, and how long a step waits for them. None of it changes a reply."""
 
-import os
 import select
 import socket
 import subprocess
@@ -13,6 +12,7 @@ from contextlib import suppress
 from typing import cast
 
 from logitline_protocol.lines import Params
+from logitline_protocol.machine import usable_threads
 from logitline_worker.sampling.grammars.channel import Channel
 from logitline_worker.sampling.grammars.compilations import Compilations
 from logitline_worker.sampling.grammars.tasks import Compilation, Grammar, Lane, Task, in_memory
@@ -31,7 +31,7 @@ class GrammarPool:
         self._compilations = Compilations(_Root([tokenizer_json, size, end_ids]).fork)
         self._grammars: dict[Grammar, None] = {}
         self._at_work: dict[Task, Lane] = {}
-        share = max(len(os.sched_getaffinity(0)) // 4, 1)
+        share = max(usable_threads() // 4, 1)
         self._widths = dict.fromkeys(Lane, share) | {Lane.QUICK_MASK: 2 * share}
         self._answers = 0
 
