@@ -2,7 +2,7 @@
 
 from collections import defaultdict, deque
 
-from logitline_protocol.lines import Experts, Logprob, PromptLogprob, SlotLine
+from logitline_protocol.lines import Experts, Live, Logprob, PromptLogprob, SlotLine
 
 _VALUES_A_STEP = 2**17  # about a tenth of a second of encoding
 _LINE = 4  # values that cost as much as a line without any
@@ -38,4 +38,4 @@ class Backlog:
 def _size(line: SlotLine) -> int:
     if isinstance(line, Logprob | PromptLogprob):
         return _LINE + len(line.scores.top_ids) + len(line.scores.named_ids)
-    return _LINE + len(line.ids) // _LINE if isinstance(line, Experts) else _LINE
+    return _LINE + len(line.ids) // _LINE if isinstance(line, Experts | Live) else _LINE

@@ -71,6 +71,7 @@ def _features(ready: Ready, params: Params) -> Unmet | None:
         (params.prompt_logprobs is not None, "prompt_logprobs", "prompt", "Prompt logprobs need"),
         (params.ids, "ids", "ids", "Logprobs of named ids need"),
         (params.beams, "beams", "beams", "Beam search needs"),
+        (params.live, "live", "live", "Streaming a beam search needs"),
         (params.grammar_kind, "grammar", "grammar", "Structured output needs"),
         (params.grammar_kind in _LARK_KINDS, "grammar", "lark", "A Lark, EBNF or composed grammar needs"),
         (params.banned, "banned", "banned", "Banned words need"),

@@ -18,6 +18,7 @@ from logitline_protocol.lines import (
     Fail,
     Flush,
     Hello,
+    Live,
     Load,
     Logprob,
     Ok,
@@ -97,6 +98,8 @@ def encode(message: Command | Reply) -> str:
             return f"PONG {number}{_STATUS.write(status)}"
         case Experts(slot, position, ids):
             return f"EXP {slot} {position} {write_ids(ids)}"
+        case Live(slot, index, parents, ids, sums):
+            return f"LIVE {slot} {index} {write_ids(parents)} {write_logprobs(ids, sums)}"
         case Beam(slot, index, score, cumulative, reason):
             return f"BEAM {slot} {index} {score:.9g} {cumulative:.9g} {reason}"
         case Error(slot, code, text):
@@ -178,6 +181,9 @@ def decode_reply(line: str) -> Reply:
             case ["EXP", slot, position, ids, *keys]:
                 _skip(keys)
                 return Experts(read_natural(slot), read_natural(position), read_ids(ids))
+            case ["LIVE", slot, index, parents, beams, *keys]:
+                _skip(keys)
+                return Live(read_natural(slot), read_natural(index), read_ids(parents), *read_logprobs(beams))
             case ["BEAM", slot, index, score, cumulative, reason, *keys]:
                 _skip(keys)
                 sums = read_float32(score), read_float32(cumulative)

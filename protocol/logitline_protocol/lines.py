@@ -15,7 +15,7 @@ Reason = Literal["length", "stop", "cancel"]
 Specials = Literal["skip", "spell"]
 Feature = Literal[
     "exact", "prompt", "ids", "beams", "grammar", "flush", "load", "share", "lark", "banned",
-    "adapters", "stage", "experts",
+    "adapters", "stage", "experts", "live",
 ]  # fmt: skip
 ErrorCode = Literal["invalid", "grammar", "processor", "numeric", "draining", "version", "internal"]
 
@@ -59,6 +59,7 @@ class Params(Struct, frozen=True, kw_only=True):
     length_penalty: float = 1.0
     beam_stops: tuple[str, ...] = ()  # texts that finish a beam, which only the search can act on
     beam_specials: Specials = "skip"  # special tokens, in the text that beam_stops see
+    live: int = 0  # 1 asks for a LIVE line at each step of the search
 
     resume: int = 0  # the last so many ids are output that was already delivered
     salt: str = ""  # requests share cached pages only under an equal salt
@@ -185,7 +186,7 @@ class Scores(Struct):
 
 @final
 class Logprob(Struct):
-    """LP. Follows its T."""
+    """LP. Follows its T, or a LIVE, in which case `index` is a beam's place there."""
 
     slot: int
     index: int
@@ -208,6 +209,17 @@ class Experts(Struct):
     slot: int
     position: int
     ids: list[int]
+
+
+@final
+class Live(Struct):
+    """LIVE. The beams that go on after token `index`, best first. If asked for, an LP for each follows."""
+
+    slot: int
+    index: int
+    parents: list[int]  # places in the LIVE before; 0 in the first
+    ids: list[int]
+    sums: list[float]  # of the raw logprobs
 
 
 @final
@@ -283,5 +295,5 @@ class Bye(Struct):
 
 
 Command = Hello | Begin | Share | Unshare | Stop | Ping | Flush | Load | Stage | Attach | Detach
-SlotLine = Token | Logprob | PromptLogprob | Experts | Beam | Done | Error
+SlotLine = Token | Logprob | PromptLogprob | Experts | Live | Beam | Done | Error
 Reply = SlotLine | Ready | Pong | Ok | Fail | Bye

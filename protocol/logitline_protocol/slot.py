@@ -9,6 +9,7 @@ from logitline_protocol.lines import (
     Done,
     Error,
     Experts,
+    Live,
     Logprob,
     PromptLogprob,
     Reason,
@@ -20,9 +21,9 @@ from logitline_protocol.shared import derived
 
 
 class SlotState:
-    """Accepts `PLP* (T LP?)* DONE`, or `PLP* (BEAM (T LP?)+)+ DONE` for a beam search.
+    """Accepts `PLP* (T LP?)* DONE`, or `PLP* (LIVE LP*)* (BEAM (T LP?)+)+ DONE` for a beam search.
 
-    ERR may cut that short anywhere, and `DONE cancel` anywhere but between a T and its LP.
+    ERR may cut that short anywhere, and `DONE cancel` anywhere but before an LP that is due.
     EXP lines come in between, each before the T that its position led to.
     With `vocab`, a token outside the vocabulary is refused as well.
     With `routed`, so is another number of experts.
@@ -42,7 +43,9 @@ class SlotState:
         self._next_position = self._prompt_length if params.prompt_logprobs is None else params.prompt_start
         self._next_index = params.resume
         self._generated = 0
-        self._logprob_due = False
+        self._logprobs_due = self._next_logprob = 0  # how many, and the index of the first
+        self._live = 1  # the beams that the next LIVE may extend
+        self._live_steps = 0
         self._stop_ids: frozenset[int] = derived(params.stop_ids, frozenset)
         self._stopped = params.resume > 0 and begin.ids[-1] in self._stop_ids
         self._beam: Beam | None = None
@@ -55,7 +58,7 @@ class SlotState:
             self._accept_logprob(line)
         elif type(line) is Error:
             self.ended = True
-        elif self._logprob_due:
+        elif self._logprobs_due:
             raise self._fault(f"no LP line for token {self._next_index - 1}")
         elif type(line) is PromptLogprob:
             self._accept_prompt_logprob(line)
@@ -67,6 +70,8 @@ class SlotState:
             raise self._fault(f"no PLP line for position {self._next_position}")
         elif type(line) is Token:
             self._accept_token(line)
+        elif type(line) is Live:
+            self._accept_live(line)
         elif type(line) is Beam:
             self._accept_beam(line)
         elif type(line) is Done:
@@ -79,6 +84,8 @@ class SlotState:
             raise self._fault(f"T {line.index} where T {self._next_index} was due")
         if self._stopped or line.index >= self._max_new:
             raise self._fault("T after the last token")
+        if self._params.live and line.index > self._live_steps:
+            raise self._fault(f"no LIVE line for token {self._live_steps}")
         if self._vocab is not None and line.id >= self._vocab:
             raise self._fault("a token outside the vocabulary")
         if self._next_routed < self._prompt_length + line.index:
@@ -86,13 +93,14 @@ class SlotState:
         self._next_index += 1
         self._generated += 1
         self._stopped = line.id in self._stop_ids
-        self._logprob_due = self._params.logprobs is not None
+        self._logprobs_due, self._next_logprob = self._params.logprobs is not None, line.index
 
     def _accept_logprob(self, line: Logprob) -> None:
-        if not self._logprob_due or line.index != self._next_index - 1:
+        if not self._logprobs_due or line.index != self._next_logprob:
             raise self._fault(f"LP {line.index} was not due")
         self._check_scores(line.scores, self._params.logprobs or 0)
-        self._logprob_due = False
+        self._logprobs_due -= 1
+        self._next_logprob += 1
 
     def _accept_prompt_logprob(self, line: PromptLogprob) -> None:
         if line.position != self._next_position or line.position >= self._prompt_length:
@@ -106,6 +114,18 @@ class SlotState:
         if self._routed not in (None, len(line.ids)) or max(line.ids, default=0) >= 2**31:
             raise self._fault("EXP with other experts than READY's routing allows")
         self._next_routed += 1
+
+    def _accept_live(self, line: Live) -> None:
+        params, count = self._params, len(line.ids)
+        if not params.live or self._beam or line.index != self._live_steps or line.index + 1 >= self._max_new:
+            raise self._fault(f"LIVE {line.index} was not due")
+        if not 0 < count == len(line.parents) <= params.beams or max(line.parents) >= self._live:
+            raise self._fault("LIVE with too many beams, or parents that are not live")
+        if max(line.sums) > 0 or (self._vocab is not None and max(line.ids) >= self._vocab):
+            raise self._fault("LIVE with a sum above 0, or a token outside the vocabulary")
+        self._logprobs_due, self._next_logprob = 0 if params.logprobs is None else count, 0
+        self._live = count
+        self._live_steps = self._next_index = line.index + 1
 
     def _accept_beam(self, line: Beam) -> None:
         due = 0 if self._beam is None else self._beam.index + 1

@@ -29,6 +29,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     "prompt_logprobs": (0, _INT32_MAX),
     "experts": (0, _INT32_MAX),
     "beams": (0, 1024),
+    "live": (0, 1),
     "length_penalty": (-32, 32),  # keeps length ** length_penalty within float64
 }
 _DEFAULTS = Params()
@@ -80,6 +81,8 @@ def _faults(begin: Begin) -> Iterator[str]:
         yield "banned holds an empty sequence"
     if params.beams and (params.resume or not begin.max_new):
         yield "beams needs max_new of at least 1, and cannot resume"
+    if params.live and not params.beams:
+        yield "live needs beams"
     if params.beams:
         for key in _NOT_FOR_BEAMS:
             if getattr(params, key) != getattr(_DEFAULTS, key):

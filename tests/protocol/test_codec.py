@@ -17,6 +17,7 @@ from logitline_protocol.lines import (
     Fail,
     Flush,
     Hello,
+    Live,
     Load,
     Logprob,
     Ok,
@@ -69,6 +70,7 @@ REPLIES = {
         7, 0, Scores(-0.22265625, 1, [260, 253], [-0.22265625, -1.7265625])
     ),
     "PLP 7 1 -2 9 ids=5:-inf,6:0": PromptLogprob(7, 1, Scores(-2.0, 9, [], [], [5, 6], [-math.inf, 0.0])),
+    "LIVE 7 3 1,0 5:-0.5,9:-1.5": Live(7, 3, [1, 0], [5, 9], [-0.5, -1.5]),
     "BEAM 7 0 -0.5 -1.5 stop": Beam(7, 0, -0.5, -1.5, "stop"),
     "DONE 7 length generated=2 cached=0": Done(7, "length", 2),
     "ERR 7 invalid 100%25 wrong,%0Atwice": Error(7, "invalid", "100% wrong,\ntwice"),

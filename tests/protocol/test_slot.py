@@ -16,6 +16,7 @@ BEGINS = [
         "5 stop_ids=7 resume=1 5,6,7",
         "5 allowed=2 stop_ids=2 logprobs=3 mode=processed 5",
         "2 logprobs=1 beams=2 prompt_logprobs=0 5,6",
+        "3 logprobs=1 beams=2 live=1 5,6",
     )
 ]
 
@@ -79,6 +80,17 @@ def test_err_may_come_anywhere_and_cancel_anywhere_but_before_an_lp(begin):
         ("1 logprobs=1", "T 1 0 5|LP 1 0 -1 1 top=99999:-1", "vocabulary"),
         ("1 logprobs=0 ids=3,4", "T 1 0 5|LP 1 0 -1 1 ids=4:-1,3:-1", "named ids"),
         ("1 beams=1", "BEAM 1 0 nan -1 length", "impossible"),
+        ("2 beams=2", "LIVE 1 0 0 5:-1", "not due"),
+        ("1 beams=2 live=1", "LIVE 1 0 0 5:-1", "not due"),
+        ("3 beams=2 live=1", "LIVE 1 1 0 5:-1", "not due"),
+        ("3 beams=2 live=1", "BEAM 1 0 -1 -1 stop|LIVE 1 0 0 5:-1", "not due"),
+        ("3 beams=2 live=1", "LIVE 1 0 0,0,0 5:-1,6:-1,7:-1", "too many"),
+        ("3 beams=2 live=1", "LIVE 1 0 0,0 5:-1", "parents"),
+        ("3 beams=2 live=1", "LIVE 1 0 0 5:-1|LIVE 1 1 1 5:-2", "parents"),
+        ("3 beams=2 live=1", "LIVE 1 0 0 5:1", "above 0"),
+        ("3 beams=2 live=1", "LIVE 1 0 0 49152:-1", "vocabulary"),
+        ("3 beams=2 live=1 logprobs=0", "LIVE 1 0 0,0 5:-1,6:-2|LP 1 0 -1 1|LIVE 1 1 0 5:-2", "no LP"),
+        ("2 beams=1 live=1", "BEAM 1 0 -1 -2 length|T 1 0 5|T 1 1 5", "no LIVE"),
     ],
 )
 def test_a_line_that_does_not_fit_the_request_is_refused(begin, reply, complaint):

@@ -5,7 +5,18 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from logitline_protocol.lines import Beam, Begin, Done, Error, Experts, Logprob, Params, PromptLogprob, Token
+from logitline_protocol.lines import (
+    Beam,
+    Begin,
+    Done,
+    Error,
+    Experts,
+    Live,
+    Logprob,
+    Params,
+    PromptLogprob,
+    Token,
+)
 from logitline_protocol.slot import SlotState
 from logitline_worker.backends.cpu.backend import CpuBackend
 from logitline_worker.checkpoint.checkpoint import Checkpoint
@@ -21,6 +32,7 @@ class Reply:
     prompt_scores: list = field(default_factory=list)
     experts: list = field(default_factory=list)
     beams: list = field(default_factory=list)  # (score, cumulative, reason, Reply)
+    live: list = field(default_factory=list)  # (parents, ids, sums); their LP lines go to `scores`
     reason: str = ""
     end: Done | Error | None = field(default=None, compare=False)
 
@@ -35,6 +47,8 @@ class Reply:
                 self.prompt_scores.append(line.scores)
             case Experts():
                 self.experts.append(line.ids)
+            case Live():
+                self.live.append((line.parents, line.ids, line.sums))
             case Beam():
                 self.beams.append((line.score, line.cumulative, line.reason, Reply()))
             case Done() | Error():

@@ -14,6 +14,7 @@ from logitline_protocol.lines import (
     Done,
     Error,
     Experts,
+    Live,
     Logprob,
     Params,
     PromptLogprob,
@@ -64,6 +65,7 @@ class _Path(NamedTuple):
     state: int
     cumulative: float
     steps: tuple[tuple[int, Distribution], ...]
+    parent: int = 0  # its place among the beams that were live
 
 
 class FakeModel:
@@ -168,20 +170,22 @@ class FakeModel:
         params = begin.params
         live, ended = [_Path(state, 0.0, ())], []
         for index in range(begin.max_new):
-            longer = [child for path in live for child in self._extend(path, params, index)]
+            longer = [
+                child for at, path in enumerate(live) for child in self._extend(path, at, params, index)
+            ]
             best = sorted(longer, key=lambda path: -path.cumulative)[: params.beams]
             ended += [path for path in best if path.steps[-1][0] in params.stop_ids]
             live = [path for path in best if path.steps[-1][0] not in params.stop_ids]
             if not live:
                 break
-            yield []
+            yield _live_lines(begin, index, live) if params.live and index + 1 < begin.max_new else []
         yield _beam_lines(begin, ended + live)
 
-    def _extend(self, path: _Path, params: Params, index: int) -> Iterator[_Path]:
+    def _extend(self, path: _Path, place: int, params: Params, index: int) -> Iterator[_Path]:
         distribution = Distribution(path.state, self._vocab)
         for token in _unmasked(distribution, params, _held_back(params, index), params.beams):
             cumulative = path.cumulative + distribution.scores(token, 0, ()).logprob
-            yield _Path(mix(path.state, token), cumulative, (*path.steps, (token, distribution)))
+            yield _Path(mix(path.state, token), cumulative, (*path.steps, (token, distribution)), place)
 
 
 def _held_back(params: Params, index: int) -> tuple[int, ...]:
@@ -207,6 +211,14 @@ def _token_lines(
     temperature = 1.0 if params.mode == "raw" else params.temperature
     scores = distribution.scores(token, params.logprobs, params.ids, temperature, pool)
     return [Token(begin.slot, index, token), Logprob(begin.slot, index, scores)]
+
+
+def _live_lines(begin: Begin, index: int, paths: list[_Path]) -> list[SlotLine]:
+    parents, ids = [path.parent for path in paths], [path.steps[-1][0] for path in paths]
+    lines: list[SlotLine] = [Live(begin.slot, index, parents, ids, [float32(p.cumulative) for p in paths])]
+    for place, path in enumerate(paths):
+        lines += _token_lines(begin, place, *path.steps[-1], ())[1:]
+    return lines
 
 
 def _beam_lines(begin: Begin, paths: list[_Path]) -> list[SlotLine]:

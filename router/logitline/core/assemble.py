@@ -3,11 +3,11 @@
 from array import array
 
 from logitline.core.reader import Reader
-from logitline.core.request import Delta, Finish, Item, Request, Usage
+from logitline.core.request import BeamStep, Delta, Finish, Item, Request, Usage
 from logitline.core.scores import ScoreTable
 from logitline.core.text import TextStream
 from logitline.core.vocabulary import Vocabulary
-from logitline_protocol.lines import Beam, Done, Experts, Logprob, PromptLogprob, SlotLine, Token
+from logitline_protocol.lines import Beam, Done, Experts, Live, Logprob, PromptLogprob, SlotLine, Token
 from logitline_protocol.shared import LARGE, Ids, derived
 
 _NO_SCORES = ScoreTable()  # nothing is ever added to it
@@ -106,6 +106,8 @@ class Assembler:
         self._choices: list[Choice] = []
         self._current: list[Choice] = []  # by slot: the choice that its T and LP lines belong to
         self._beams: dict[int, list[tuple[Choice, Beam]]] = {}
+        self._open_steps: dict[int, BeamStep] = {}  # by slot, while their LP lines are due
+        self._steps: list[Delta] = []
         self._first_choices: list[Choice] = []
         self._slots: list[int] = []  # by choice
         self._changed: set[int] = set()
@@ -133,13 +135,19 @@ class Assembler:
                         if at_stop_string:
                             stopped.append(line.slot)
             elif type(line) is Logprob:
-                if line.index < choice.count:
+                if line.slot in self._open_steps:
+                    self._open_steps[line.slot].scores.append(line.scores)
+                    self._close_step(line.slot)
+                elif line.index < choice.count:
                     choice.scores.append(line.scores)
             elif type(line) is PromptLogprob:
                 choice.prompt_scores.append(line.scores)
             elif type(line) is Experts:
                 if choice.ending is None and choice.experts is not None:
                     choice.experts.extend(line.ids)
+            elif type(line) is Live:
+                self._open_steps[line.slot] = BeamStep(line, [])
+                self._close_step(line.slot)
             elif type(line) is Beam:
                 self._open_beam(line)
             elif type(line) is Done:
@@ -154,8 +162,8 @@ class Assembler:
         return slots
 
     def take(self) -> list[Delta]:
-        """What is new since the last call, in the order of the choices."""
-        deltas = []
+        """What is new since the last call: the steps of beam searches, then the choices in their order."""
+        deltas, self._steps = self._steps, []
         for index in sorted(self._changed):
             if self._has_its_prompt(choice := self._choices[index]):
                 self._changed.remove(index)
@@ -181,6 +189,25 @@ class Assembler:
         """Only an item's first sequence scores the prompt, and another may get ahead of it."""
         first = self._first_choices[choice.item_index]
         return choice.prompt_scores is _NO_SCORES or bool(first.count or first.finish)
+
+    def _close_step(self, slot: int) -> None:
+        """If it is whole."""
+        step, choice = self._open_steps[slot], self._current[slot]
+        if choice.item.params.logprobs is None or len(step.scores) == len(step.line.ids):
+            del self._open_steps[slot]
+            self._steps.append(
+                Delta(
+                    choice.index,
+                    choice.item_index,
+                    "",
+                    (),
+                    (),
+                    _NO_SCORES,
+                    choice.prompt_scores,
+                    None,
+                    step=step,
+                )
+            )
 
     def _open_beam(self, line: Beam) -> None:
         best = self._first_choices[self._current[line.slot].item_index]

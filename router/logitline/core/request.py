@@ -10,7 +10,7 @@ from logitline.core.reader import Reading
 from logitline.core.reply_parts import Part
 from logitline.core.scores import ScoreTable
 from logitline.errors import RequestError
-from logitline_protocol.lines import Begin, Params
+from logitline_protocol.lines import Begin, Live, Params, Scores
 
 CONTEXT_EXCEEDED = "context_length_exceeded"
 
@@ -57,6 +57,11 @@ class Finish(Struct):
     calls: int = 0
 
 
+class BeamStep(Struct):
+    line: Live
+    scores: list[Scores]  # one for each beam, if logprobs were asked for
+
+
 class Delta(Struct):
     """What is new in one choice. A plain reply is one Delta for each choice."""
 
@@ -71,6 +76,7 @@ class Delta(Struct):
     finish: Finish | None
     parts: list[Part] | None = None  # instead of the text, if the item has a reading
     experts: "array[int] | None" = None  # of the new positions, if they were asked for
+    step: BeamStep | None = None  # instead of any output, if the item's search is `live`: see live.py
 
 
 class Usage(Struct):

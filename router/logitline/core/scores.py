@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from logitline_protocol.lines import Scores
 
 MASKED = -9999.0  # JSON has no infinity
+_COLUMNS = ("logprobs", "ranks", "top_ids", "top_logprobs", "named_logprobs")
 
 
 class ScoreTable:
@@ -33,9 +34,16 @@ class ScoreTable:
             named = [MASKED if value == -math.inf else value for value in named]
         self.named_logprobs.fromlist(named)
 
+    def copy(self) -> "ScoreTable":
+        table = ScoreTable(self.named_ids)
+        table._top_ends = self._top_ends[:]
+        for name in _COLUMNS:
+            setattr(table, name, getattr(self, name)[:])
+        return table
+
     def extend(self, other: "ScoreTable") -> None:
         self._top_ends.extend(len(self.top_ids) + end for end in other._top_ends[1:])
-        for name in "logprobs", "ranks", "top_ids", "top_logprobs", "named_logprobs":
+        for name in _COLUMNS:
             getattr(self, name).extend(getattr(other, name))
 
     def top(self, position: int, k: int) -> tuple[Sequence[int], Sequence[float]]:

@@ -41,9 +41,10 @@ class Serving:
         """Whether some token may be of other weights than the request started under."""
         return len(self._ticket.bindings) > 1
 
-    def versions(self, choice: int) -> list[Segment]:
-        slot, item, tokens = self._assembler.origin(choice)
-        return segments(self._ticket.bindings, slot, item.params.adapter, tokens)
+    def versions(self, choice: int, tokens: int | None = None) -> list[Segment]:
+        """Of so many tokens, or of all that the choice has."""
+        slot, item, count = self._assembler.origin(choice)
+        return segments(self._ticket.bindings, slot, item.params.adapter, count if tokens is None else tokens)
 
     @property
     def weight_version(self) -> str:

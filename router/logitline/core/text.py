@@ -2,6 +2,7 @@
 
 import codecs
 from collections.abc import Sequence
+from copy import copy
 
 from logitline.core.request import TextRules
 from logitline.core.stops import stops_of
@@ -60,6 +61,12 @@ class TextStream:
         text = "".join(self._released)
         self._released.clear()
         return self._stops.unmarked(text) if self._stops else text
+
+    def fork(self) -> "TextStream":
+        """One that goes on from the same text, in its own way."""
+        other = copy(self)
+        other._released = self._released.copy()
+        return other
 
     def _is_skipped(self, token: int) -> bool:
         return self._rules.skip_special and token in self._vocabulary.special

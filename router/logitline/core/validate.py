@@ -40,6 +40,8 @@ def make_request(items: list[Item], fields: Fields, limits: Limits, model: Ready
             check_limit(experts, limits, "max_expert_ids", "experts")
         if params is not checked:
             _check_options(item, max_new, limits, model.vocab)
+            if params.beams:
+                _check_beams(params, max_new, fields.get("beams", "beams"))
             checked = params
         begins += _sequences(item, max_new, len(begins))
     if values > limits.max_logprob_values:
@@ -132,11 +134,9 @@ def _check_options(item: Item, max_new: int, limits: Limits, vocab: int) -> None
             f"{params.min_tokens} is more than the {max_new} tokens that the output may have.",
             param="min_tokens",
         )
-    if params.beams:
-        _check_beams(params, max_new)
 
 
-def _check_beams(params: Params, max_new: int) -> None:
+def _check_beams(params: Params, max_new: int, field: str) -> None:
     conflicts = {
         "max_new": max_new == 0,
         "temperature": params.temperature not in (0, 1),
@@ -157,7 +157,7 @@ def _check_beams(params: Params, max_new: int) -> None:
     for key, conflict in conflicts.items():
         if conflict:
             raise RequestError(
-                "This value cannot be combined with `use_beam_search`, which extends the prompt by the "
+                f"This value cannot be combined with `{field}`, which extends the prompt by the "
                 "model's raw logprobs alone. Leave one of the two out.",
                 param=key,
             )

@@ -43,10 +43,13 @@ _PER_PROMPT = (
 _FIELDS: Fields = {
     **SAMPLING_FIELDS,
     "adapter": "lora_path",
+    "beams": "beam_width",
+    "beam_stops": "stop",
     "experts_start": "routed_experts_start_len",
     "grammar": "json_schema",
     "grammar_kind": "json_schema",
     "ids": "token_ids_logprob",
+    "live": "stream",
     "logprobs": "return_logprob",
     "max_new": "max_new_tokens",
     "min_tokens": "min_new_tokens",
@@ -65,6 +68,8 @@ class SamplingParams(Sampling, kw_only=True):
     regex: str | None = None
     ebnf: str | None = None
     sampling_seed: Seed | None = None
+    beam_width: Annotated[int, Meta(ge=1, le=1024)] = 1  # which samples
+    length_penalty: Annotated[float, Meta(ge=-8, le=8)] = 1.0
 
     @cached_property
     def grammar(self) -> Grammar | None:
@@ -111,6 +116,8 @@ class GenerateBody(Strict, kw_only=True):
             (each for each in given if (each.ebnf, each.regex, each.json_schema) != (None,) * 3), None
         ):
             names["grammar"] = names["grammar_kind"] = first.grammar_field
+        if any(each.beam_width > 1 for each in given):
+            names["n"] = "beam_width"
         return names
 
     def per_prompt_options(self) -> dict[str, list[Any]]:
@@ -153,6 +160,7 @@ class Row(Struct):
     item: Item
     seed: int
     logprob_start: int  # the first prompt position with an entry; the prompt's length for none
+    n: int  # its samples, or how many of its beams the reply ends with
 
 
 def read_rows(service: Service, body: GenerateBody) -> list[Row]:
@@ -199,11 +207,13 @@ def _row(service: Service, body: Any) -> Row:
     # Trainers repeat a prompt in one batch and expect different samples, so each gets its own seed.
     seed = service.new_seed() if sampling.sampling_seed is None else sampling.sampling_seed
     experts = len(ids) - 1 if body.routed_experts_start_len < 0 else body.routed_experts_start_len
+    beams = _beams(sampling)
+    stops = sampling.stops if beams else ()
     params = sampling.params(
         service,
         seed=seed,
         named_mode=body.logprobs_mode,
-        default_mode=service.config.logprobs_mode or "scaled",
+        default_mode="raw" if beams else service.config.logprobs_mode or "scaled",
         processor=body.custom_logit_processor,
         grammar=sampling.grammar,
         min_tokens=sampling.min_new_tokens,
@@ -211,11 +221,27 @@ def _row(service: Service, body: Any) -> Row:
         ids=named if isinstance(named := body.token_ids_logprob, tuple) else tuple(named),
         prompt_logprobs=body.top_logprobs_num if scores_prompt else None,
         prompt_start=start + 1 if scores_prompt else 1,
+        beams=beams,
+        length_penalty=sampling.length_penalty,
+        beam_stops=stops,
+        beam_specials="spell" if stops and not sampling.skip_special_tokens else "skip",
+        live=int(beams > 0 and body.stream),
         salt=body.cache_salt,
         adapter=service.models.choose(body.model, body.lora_path)[1],
         experts=experts if body.return_routed_experts else None,
     )
     text = TextRules(sampling.stops, sampling.no_stop_trim, sampling.skip_special_tokens)
-    return Row(
-        Item(ids, sampling.max_new_tokens, params, sampling.n, text, body.rid or new_id()), seed, start
-    )
+    item = Item(ids, sampling.max_new_tokens, params, beams or sampling.n, text, body.rid or new_id())
+    return Row(item, seed, start, sampling.n)
+
+
+def _beams(sampling: SamplingParams) -> int:
+    if sampling.beam_width == 1:
+        if sampling.length_penalty != 1:
+            raise RequestError("This needs a `beam_width` above 1.", param="length_penalty")
+        return 0
+    if sampling.n > sampling.beam_width:
+        raise RequestError(
+            f"A search of width {sampling.beam_width} has no more results.", param="sampling_params.n"
+        )
+    return sampling.beam_width

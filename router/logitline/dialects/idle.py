@@ -137,7 +137,7 @@ GENERATE: Idle = {
     "modalities": (*EMPTY, ["text"]),
 }
 
-SAMPLING_PARAMS: Idle = {**_SGLANG_SAMPLING, "beam_width": (1,), "ebnf_full_assistant": OFF}
+SAMPLING_PARAMS: Idle = {**_SGLANG_SAMPLING, "ebnf_full_assistant": OFF}
 
 SCORE: Idle = {
     **_each(EMPTY, "item_embed_overrides query_embed_overrides"),

@@ -18,7 +18,7 @@ from logitline.fleet.routing import Trail
 from logitline.fleet.sequence import TrackedSequence
 from logitline.fleet.ticket import Ticket
 from logitline.metrics import Metrics
-from logitline_protocol.lines import RETRYABLE, Begin, Done, Error, Ready, SlotLine, Token
+from logitline_protocol.lines import RETRYABLE, Begin, Done, Error, Live, Ready, SlotLine, Token
 
 MAX_DEATHS = 3
 
@@ -139,7 +139,7 @@ class Errand:
                 if unread and self.ticket.backlog() > self._desk.settings.max_unread_lines:
                     self._park()
                     return
-            if type(line) is Token:
+            if type(line) is Token or type(line) is Live:
                 self._time(sequence, now)
             sequence.take(line, unread)
             if unread:

@@ -9,6 +9,7 @@ from logitline_protocol.lines import (
     Begin,
     Done,
     Experts,
+    Live,
     Logprob,
     PromptLogprob,
     SlotLine,
@@ -75,7 +76,7 @@ class TrackedSequence:
         return done.reason == "length" and unfinished and not (self.stopped or begin.params.beams)
 
     def take(
-        self, line: Token | Logprob | PromptLogprob | Experts | Beam | Done, delivered: list[SlotLine]
+        self, line: Token | Logprob | PromptLogprob | Experts | Live | Beam | Done, delivered: list[SlotLine]
     ) -> None:
         """Append to `delivered` whatever this line completes.
 

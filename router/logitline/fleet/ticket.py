@@ -5,7 +5,7 @@ from typing import Protocol, Self
 
 from logitline.errors import RequestError
 from logitline.fleet.binding import Binding
-from logitline_protocol.lines import Done, Logprob, PromptLogprob, SlotLine
+from logitline_protocol.lines import Done, Live, Logprob, PromptLogprob, SlotLine
 
 _VALUES_PER_LINE = 32  # a line counts once more for every so many logprobs in it
 
@@ -114,6 +114,8 @@ class Ticket:
             self._backlog += 1
             if isinstance(line, (Logprob, PromptLogprob)):
                 self._backlog += (len(line.scores.top_ids) + len(line.scores.named_ids)) // _VALUES_PER_LINE
+            elif type(line) is Live:
+                self._backlog += len(line.ids) // _VALUES_PER_LINE
         self._measured = len(self.unread)
         return self._backlog
 

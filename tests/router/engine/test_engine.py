@@ -32,6 +32,15 @@ def engine():
         yield engine
 
 
+def test_a_beam_search_is_one_result_and_streams_its_steps(engine):
+    sampling = {"beam_width": 3, "n": 2, "max_new_tokens": 4}
+    *live, last = engine.generate(input_ids=PROMPT, sampling_params=sampling, stream=True)
+    assert [len(chunk["output_ids"]) for chunk in live] == [1, 2, 3]
+    result = engine.generate(input_ids=PROMPT, sampling_params=sampling)
+    assert len(result["meta_info"]["beam_results"]) == 2
+    assert result["meta_info"]["beam_results"] == last["meta_info"]["beam_results"]
+
+
 @pytest.mark.parametrize("count", [1, 3])
 def test_entries_are_tuples_with_their_text(engine, count):
     options = {

@@ -65,6 +65,27 @@ def test_each_beam_has_the_logprobs_of_its_rescoring(worker):
         assert cumulative == np.cumsum([scores.logprob for scores in beam.scores], dtype=np.float32)[-1]
 
 
+def test_the_live_beams_lead_to_the_results_and_have_the_logprobs_of_their_rescoring(worker):
+    settings = {"beams": 3, "logprobs": 2, "stop_ids": likely_ids(worker)}
+    reply = ask(worker, PROMPT, 20, live=1, **settings)
+    assert reply.beams == ask(worker, PROMPT, 20, **settings).beams
+    scores, steps = iter(reply.scores), [[([], [], 0.0)]]
+    for step in reply.live:
+        before = steps[-1]
+        steps.append(
+            [
+                ([*before[parent][0], token], [*before[parent][1], next(scores)], total)
+                for parent, token, total in zip(*step, strict=True)
+            ]
+        )
+    for *_, beam in reply.beams:
+        assert beam.tokens[:-1] in [tokens for tokens, _, _ in steps[len(beam.tokens) - 1]]
+    for tokens, own, total in steps[-1]:
+        scored = ask(worker, PROMPT + tokens, 0, prompt_logprobs=2, prompt_start=len(PROMPT))
+        assert scored.prompt_scores == own
+        assert total == np.cumsum([each.logprob for each in own], dtype=np.float32)[-1]
+
+
 def test_a_stop_string_finishes_a_beam_at_the_token_that_completes_it(worker, tiny):
     decode = Tokenizer.from_file(str(tiny / "tokenizer.json")).decode
     unstopped = [beam.tokens for *_, beam in ask(worker, PROMPT, 12, beams=3).beams]

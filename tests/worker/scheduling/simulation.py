@@ -10,7 +10,7 @@ from logitline_worker.scheduling.memory import Memory
 from logitline_worker.scheduling.pages import Root
 from logitline_worker.scheduling.plan import Budget
 from logitline_worker.scheduling.scheduler import Scheduler
-from logitline_worker.scheduling.sequence import Sequence
+from logitline_worker.scheduling.sequence import Sequence, forks
 
 
 def _prefixes(root, ids):
@@ -40,6 +40,12 @@ class Simulation:
         self._left[sequence] = new
         self.scheduler.add(sequence)
         return sequence
+
+    def fork(self, ended, choices):
+        children = forks(ended, choices)
+        self._left |= dict.fromkeys(children, 1)
+        self.scheduler.add_beams(children)
+        return children
 
     def flush(self):
         contents = {"pages": self._pages, "window_pages": self._window_pages, "states": self._states}

@@ -29,7 +29,7 @@ from logitline_worker.scheduling.plan import Budget, Work
 from logitline_worker.scheduling.scheduler import Scheduler
 
 _FEATURES: frozenset[Feature] = frozenset(
-    {"exact", "prompt", "ids", "beams", "flush", "load", "share", "banned"}
+    {"exact", "prompt", "ids", "beams", "flush", "load", "share", "banned", "live"}
 )
 # A step waits for masks as long as the last one computed, within these bounds, and then goes on without.
 _LEAST_PATIENCE, _MOST_PATIENCE = 0.01, 0.2

@@ -16,10 +16,23 @@ _OPTIONS_AT_ONCE = 1024
 
 
 class Hypothesis(NamedTuple):
-    tokens: tuple[int, ...] = ()
-    scores: tuple[Scores, ...] = ()
+    """Its last token. The others are with its ancestors, so a step does not copy them."""
+
+    parent: "Hypothesis | None" = None
+    parent_place: int = 0  # among the beams that were live
+    length: int = 0
+    token: int = 0
+    scores: Scores = Scores(0.0, 1)
     cumulative: float = 0.0  # summed in float32
     begun: Begun = NOT_BEGUN
+
+    def path(self) -> list["Hypothesis"]:
+        """One for each token, from the first."""
+        path, step = [], self
+        while step.parent is not None:
+            path.append(step)
+            step = step.parent
+        return path[::-1]
 
 
 @dataclass(frozen=True)
@@ -44,7 +57,7 @@ class BeamSearch:
 
     def advance(self, rows: list[Picked]) -> None:
         """Extend by one token, given the alternatives after each live beam."""
-        params, length = self._params, len(self.live[0].tokens) + 1
+        params, length = self._params, self.live[0].length + 1
         may_stop = length > params.min_tokens
         parents, self.live = self.live, []
         for standing, (cumulative, beam, place, token) in enumerate(self._options(parents, rows, may_stop)):
@@ -54,9 +67,9 @@ class BeamSearch:
                 token in self._stop_ids or (self._stops and self._stops.completes(parents[beam].begun, token))
             )
             if not stopped and length < self._max_new:
-                self.live.append(self._child(parents[beam], rows[beam], place, cumulative))
+                self.live.append(self._child(parents[beam], beam, rows[beam], place, cumulative))
             elif standing < params.beams:
-                child = self._child(parents[beam], rows[beam], place, cumulative)
+                child = self._child(parents[beam], beam, rows[beam], place, cumulative)
                 self.finished.append(Finished(child, self._score(child), "stop" if stopped else "length"))
         self.finished.sort(key=lambda finished: -finished.score)
         del self.finished[params.beams :]
@@ -89,7 +102,7 @@ class BeamSearch:
                 if may_stop or token not in self._stop_ids:
                     yield total, beam, place, token
 
-    def _child(self, parent: Hypothesis, row: Picked, place: int, cumulative: float) -> Hypothesis:
+    def _child(self, parent: Hypothesis, beam: int, row: Picked, place: int, cumulative: float) -> Hypothesis:
         assert row.scores
         found, top = row.scores, self._params.logprobs or 0
         token = found.top_ids[place]
@@ -102,8 +115,8 @@ class BeamSearch:
             found.named_logprobs,
         )
         begun = self._stops.after(parent.begun, token) if self._stops else NOT_BEGUN
-        return Hypothesis((*parent.tokens, token), (*parent.scores, scores), cumulative, begun)
+        return Hypothesis(parent, beam, parent.length + 1, token, scores, cumulative, begun)
 
     def _score(self, hypothesis: Hypothesis) -> float:
-        score = hypothesis.cumulative / len(hypothesis.tokens) ** self._params.length_penalty
+        score = hypothesis.cumulative / hypothesis.length**self._params.length_penalty
         return float(np.float32(max(score, _LOWEST)))

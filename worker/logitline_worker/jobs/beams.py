@@ -1,18 +1,18 @@
 """A slot that runs a beam search.
 
-Each live beam is a sequence for one step. The prefix cache hands it its parent's pages, so beams share
-all but their last page, and its snapshot if the model has recurrences. They are queued, batched and evicted
-like any other work.
+Each live beam is a sequence for one step, forked from its parent. It gets the pages that the parent left in
+the cache, so beams share all but their last page, and its snapshot if the model has recurrences. They are
+queued, batched and evicted like any other work.
 """
 
-from logitline_protocol.lines import Beam, Begin, Logprob, SlotLine, Token
+from logitline_protocol.lines import Beam, Begin, Live, Logprob, SlotLine, Token
 from logitline_worker.backends.picks import MAX_TOP
 from logitline_worker.jobs.beam_search import BeamSearch
 from logitline_worker.jobs.job import Job
 from logitline_worker.sampling.pick import Outcome, Pick, Picked, Report, SlotError
 from logitline_worker.scheduling.plan import Work
 from logitline_worker.scheduling.scheduler import Scheduler
-from logitline_worker.scheduling.sequence import Sequence
+from logitline_worker.scheduling.sequence import Sequence, forks
 
 
 class Beams(Job):
@@ -45,13 +45,25 @@ class Beams(Job):
             return []
         self._search.advance(rows)
         self._forget(self._parents)
-        self._parents, request = list(self._rows), self.request
-        self._rows = {
-            Sequence(request.slot, [*request.ids, *beam.tokens], self._first.root): None
-            for beam in self._search.live
-        }
-        self._scheduler.add_beams(list(self._rows))
-        return [] if self._rows else self._results()
+        self._parents = list(self._rows)
+        children = forks(self._parents, [(beam.parent_place, beam.token) for beam in self._search.live])
+        self._rows = dict.fromkeys(children)
+        self._scheduler.add_beams(children)
+        if not children:
+            return self._results()
+        return self._live_lines() if self.request.params.live else []
+
+    def _live_lines(self) -> list[SlotLine]:
+        slot, live = self.request.slot, self._search.live
+        index, parents, ids = (
+            live[0].length - 1,
+            [beam.parent_place for beam in live],
+            [beam.token for beam in live],
+        )
+        lines: list[SlotLine] = [Live(slot, index, parents, ids, [beam.cumulative for beam in live])]
+        if self.request.params.logprobs is not None:
+            lines += [Logprob(slot, place, beam.scores) for place, beam in enumerate(live)]
+        return lines
 
     def _forget(self, beams: list[Sequence]) -> None:
         """A snapshot for each beam and token would push out all others. The prompt's stays."""
@@ -68,10 +80,10 @@ class Beams(Job):
         for number, finished in enumerate(self._search.finished):
             beam = finished.hypothesis
             lines.append(Beam(slot, number, finished.score, beam.cumulative, finished.reason))
-            for index, (token, scores) in enumerate(zip(beam.tokens, beam.scores, strict=True)):
-                lines.append(Token(slot, index, token))
+            for index, step in enumerate(beam.path()):
+                lines.append(Token(slot, index, step.token))
                 if self.request.params.logprobs is not None:
-                    lines.append(Logprob(slot, index, scores))
-            self._generated += len(beam.tokens)
+                    lines.append(Logprob(slot, index, step.scores))
+            self._generated += beam.length
         self.end = self._search.finished[0].reason
         return lines

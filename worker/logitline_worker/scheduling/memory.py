@@ -33,13 +33,14 @@ class Memory:
             return False
         # A spare page for each running sequence, or the newcomer would soon be preempted.
         if self.windows:
-            shared = [] if self.states else self.pool.match(sequence.ids, sequence.root)[0]
+            shared = [] if self.states else self.pool.match(sequence.ids, sequence.root, sequence.known)[0]
             if not self.windows.has_room(sequence, shared, spare=others):
                 return False
-        claim = self.pool.claim(sequence.ids, sequence.root, spare=others)
+        claim = self.pool.claim(sequence.ids, sequence.root, others, sequence.known)
         if claim is None:
             return False
         sequence.pages, sequence.stored, sequence.computed = claim.pages, claim.cached, claim.cached
+        sequence.inherited, sequence.published = claim.inherited, claim.cached // PAGE_SIZE
         if claim.copy:
             plan.copies.append(claim.copy)
         if self.states or self.windows:
@@ -78,7 +79,8 @@ class Memory:
             self.states.release(sequence)
         if self.windows:
             self.windows.release(sequence)
-        self.pool.release(sequence.pages)
+        self.pool.release(sequence.pages[sequence.inherited :])
+        sequence.known = sequence.pages[: sequence.published]
         sequence.pages, sequence.stored, sequence.computed, sequence.published = [], 0, 0, 0
 
     def forget(self, sequence: Sequence) -> None:
@@ -98,7 +100,8 @@ class Memory:
         )
         sequence.computed = next((stop for stop in stops if not windows or windows.covers(matched, stop)), 0)
         if states:
-            states.restore(sequence, earlier=stops)
+            has_fallback = 0 < sequence.fallback < sequence.computed
+            states.restore(sequence, earlier=[sequence.fallback] if has_fallback else stops)
         if windows:
             plan.window_copies += windows.restore(sequence, matched)
 

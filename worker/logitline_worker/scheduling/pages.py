@@ -2,10 +2,14 @@
 
 Pages form a tree under each root: a page's parent is the page before it, and siblings are sorted by
 their tokens. A lookup compares tokens, so there are no hashes to collide.
+
+A page that is in use holds its parent. So a sequence holds a whole cached prefix through its last page.
+Taking or giving up a prefix that others use too costs the same at any length.
 """
 
 from bisect import bisect_left, insort
 from collections import OrderedDict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import NamedTuple
@@ -35,7 +39,7 @@ class KeptScores(NamedTuple):
 @dataclass(eq=False, slots=True)
 class Page:
     number: int
-    users: int = 1
+    users: int = 1  # the sequences that hold it, and its children that are in use
     parent: "Page | Root | None" = None  # the root for a first page; None while outside the tree
     tokens: tuple[int, ...] = ()
     kept: dict[int, KeptScores] = field(default_factory=dict)  # by offset
@@ -46,6 +50,7 @@ class Claim(NamedTuple):
     cached: int  # positions that need no computing, once `copy` is done
     copy: PageCopy | None
     matched: list[Page]  # where those positions were found
+    inherited: int  # the first so many pages are held only through the next
 
 
 def _common_length(first: tuple[int, ...], second: tuple[int, ...]) -> int:
@@ -71,19 +76,20 @@ class PagePool:
             self._evict()
         return Page(self.free.pop())
 
-    def claim(self, ids: list[int], root: Root, spare: int) -> Claim | None:
+    def claim(self, ids: list[int], root: Root, spare: int, known: Sequence[Page] = ()) -> Claim | None:
         """Pages for all of `ids`, cached where possible; None unless `spare` pages would be left."""
-        pages, partial, shared = self.match(ids, root)
-        needed = pages_for(len(ids)) - sum(page.users > 0 for page in pages)
+        pages, partial, shared = self.match(ids, root, known)
+        needed = pages_for(len(ids)) - bisect_left(pages, True, key=lambda page: not page.users)
         if needed + spare > self.available:
             return None
         cached = len(pages) * PAGE_SIZE + shared
         matched = [*pages, partial] if partial else pages.copy()
+        inherited = max(len(pages) - 1, 0)
         if partial and not partial.users and shared == len(partial.tokens):
             # Nobody else will extend it, so it can be continued in place.
             pages.append(partial)
             partial = None
-        for page in pages:
+        for page in pages[inherited:]:
             self._use(page)
         copy = None
         if partial:
@@ -92,7 +98,7 @@ class PagePool:
             copy = PageCopy(partial.number, target.number, shared)
             pages.append(target)
         pages += [self.allocate() for _ in range(pages_for(len(ids)) - len(pages))]
-        return Claim(pages, cached, copy, matched)
+        return Claim(pages, cached, copy, matched, inherited)
 
     def publish(self, page: Page, parent: Page | Root, tokens: tuple[int, ...]) -> Page:
         """Offer a page's computed positions to others. Returns the page to use in its place."""
@@ -102,6 +108,7 @@ class PagePool:
         twin, shared = self._closest(parent, tokens)
         if twin is None or shared < len(tokens):
             page.parent, page.tokens = parent, tokens
+            self._use(parent)
             insort(self._children.setdefault(parent, []), page, key=_tokens_of)
             return page
         twin.kept |= page.kept
@@ -109,28 +116,27 @@ class PagePool:
             return page
         # Equal ids give equal bits, so one of the two full pages is enough.
         self._use(twin)
-        self.release([page])
+        self._let_go(page)
         return twin
 
     def release(self, pages: list[Page]) -> None:
         for page in reversed(pages):
-            page.users -= 1
-            if page.users:
-                continue
-            if page.parent is None:
-                self.free.append(page.number)
-            else:
-                self._idle[page] = None
+            self._let_go(page)
 
     def flush(self) -> None:
         while self._idle:
             self._evict()
         self.free.sort(reverse=True)
 
-    def match(self, ids: list[int], root: Root) -> tuple[list[Page], Page | None, int]:
-        """The full pages that start `ids`, then the page that shares most of the next and how much."""
-        pages: list[Page] = []
-        for start in range(0, len(ids), PAGE_SIZE):
+    def match(
+        self, ids: list[int], root: Root, known: Sequence[Page] = ()
+    ) -> tuple[list[Page], Page | None, int]:
+        """The full pages that start `ids`, then the page that shares most of the next and how much.
+
+        `known` are full pages that once started them. Those that have been evicted since are its last.
+        """
+        pages = list(known[: bisect_left(known, True, key=lambda page: page.parent is None)])
+        for start in range(len(pages) * PAGE_SIZE, len(ids), PAGE_SIZE):
             page, shared = self._closest(pages[-1] if pages else root, tuple(ids[start : start + PAGE_SIZE]))
             if page is None or shared < PAGE_SIZE:
                 return pages, page, shared
@@ -148,9 +154,24 @@ class PagePool:
                 best, longest = page, shared
         return best, longest
 
-    def _use(self, page: Page) -> None:
-        page.users += 1
-        self._idle.pop(page, None)
+    def _use(self, page: Page | Root | None) -> None:
+        while type(page) is Page:
+            page.users += 1
+            if page.users > 1:
+                return
+            del self._idle[page]
+            page = page.parent
+
+    def _let_go(self, page: Page | Root | None) -> None:
+        while type(page) is Page:
+            page.users -= 1
+            if page.users:
+                return
+            if page.parent is None:
+                self.free.append(page.number)
+            else:
+                self._idle[page] = None
+            page = page.parent
 
     def _unlink(self, page: Page) -> None:
         if page.parent is None:
@@ -159,6 +180,8 @@ class PagePool:
         del siblings[bisect_left(siblings, page.tokens, key=_tokens_of)]
         if not siblings:
             del self._children[page.parent]
+        if page.users:
+            self._let_go(page.parent)
         page.parent, page.tokens = None, ()
 
     def _evict(self) -> None:

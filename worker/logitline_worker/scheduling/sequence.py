@@ -1,5 +1,6 @@
 """A list of token ids, and how far the model has got with it."""
 
+from bisect import bisect_left
 from dataclasses import dataclass, field
 
 from logitline_protocol.lines import Scores
@@ -23,6 +24,8 @@ class Sequence:
     routes_last: bool = False  # whether those of the last id are among them, though its logits are not
 
     pages: list[Page] = field(default_factory=list)
+    inherited: int = 0  # the first so many of them are held through the next
+    known: list[Page] = field(default_factory=list)  # full pages that it or its parent left in the cache
     stored: int = 0  # positions that are in the pages
     computed: int = 0  # where the model goes on, which is earlier while it replays
     published: int = 0  # full pages that others can find
@@ -39,6 +42,7 @@ class Sequence:
     saved: int = 0  # the position of its last snapshot
     fork: int = 0  # that of the next, if other sequences part from it there
     prompt_end: int = 0  # that of another: `wanted`, as it was at admission
+    fallback: int = 0  # for a beam, that of its prompt's, which stays when its ancestors' are forgotten
     lag: int = 0  # drafted positions that the last step accepted, and `state` lacks
 
     @property
@@ -56,6 +60,15 @@ class Sequence:
             kept = KeptScores(self.question, self.ids[position + 1], scores)
             self.pages[position // PAGE_SIZE].kept[position % PAGE_SIZE] = kept
 
+    def ids_like(self, other: "Sequence") -> list[int]:
+        """Its own list, rewritten to equal the other's from the page where they part. Both have ended."""
+        ours, theirs = self.known, other.known
+        common = bisect_left(
+            range(min(len(ours), len(theirs))), True, key=lambda at: ours[at] is not theirs[at]
+        )
+        self.ids[common * PAGE_SIZE :] = other.ids[common * PAGE_SIZE :]
+        return self.ids
+
     def recall(self) -> None:
         """Move past the positions that an earlier sequence has scored in the same way."""
         while self.unscored and (position := self.unscored.start) < self.stored:
@@ -64,3 +77,23 @@ class Sequence:
                 return
             self.recalled.append(kept.scores)
             self.unscored = self.unscored[1:]
+
+
+def forks(ended: list[Sequence], choices: list[tuple[int, int]]) -> list[Sequence]:
+    """For each choice of a parent among `ended` and a token, a sequence that goes on from its pages.
+
+    They take over the lists of `ended`, since copying a long context would cost more than all else.
+    """
+    heirs = {parent: place for place, (parent, _) in enumerate(choices)}
+    childless = [each for number, each in enumerate(ended) if number not in heirs]
+    children = []
+    for place, (number, _) in enumerate(choices):
+        parent = ended[number]
+        ids = parent.ids
+        if heirs[number] != place:
+            ids = childless.pop().ids_like(parent) if childless else ids.copy()
+        fallback = parent.fallback or len(ids)
+        children.append(Sequence(parent.slot, ids, parent.root, known=parent.known, fallback=fallback))
+    for child, (_, token) in zip(children, choices, strict=True):
+        child.ids.append(token)
+    return children
