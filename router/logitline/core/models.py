@@ -47,10 +47,7 @@ class Models:
         config = self._fleet.config
         if name in (config.model, *config.model_names) and name != self.default_adapter:
             raise RequestError("`lora_name`: This is a name of the model itself.", param="lora_name")
-        if not replace and name in self._fleet.adapters:
-            text = "`lora_name`: An adapter has this name already. Send `load_inplace: true` to replace it."
-            raise RequestError(text, param="lora_name")
-        await self._fleet.load_adapter(name, path)
+        await self._fleet.load_adapter(name, path, replace)
 
     async def unload(self, name: str) -> None:
         if name == self.default_adapter:

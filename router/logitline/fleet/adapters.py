@@ -16,12 +16,19 @@ class Adapters:
     def __init__(self, placer: Placer) -> None:
         self._placer = placer
         self._one_at_a_time = asyncio.Lock()
+        self._in_use = False  # a fleet that never had one need not look through its requests
         self._catching_up: dict[Connection, asyncio.Task[None]] = {}
         self._retry_at: dict[tuple[Connection, Adapter], float] = {}
 
-    async def load(self, name: str, path: str) -> Adapter:
+    async def load(self, name: str, path: str, replace: bool = True) -> Adapter:
         placer = self._placer
         async with self._one_at_a_time:
+            if not replace and name in placer.adapters:
+                text = (
+                    "`lora_name`: An adapter has this name already. Send `load_inplace: true` to replace it."
+                )
+                raise RequestError(text, param="lora_name")
+            self._in_use = True
             staying = [each for each in placer.connections if each.staying]
             able = [each for each in staying if "adapters" in each.ready.features]
             if not able:
@@ -56,7 +63,7 @@ class Adapters:
 
     def review(self) -> None:
         placer = self._placer
-        if not (placer.adapters or any(connection.adapters for connection in placer.connections)):
+        if not self._in_use:
             return
         # A name's path is the newest for its digest, so the names come last.
         used = (adapter for errand in placer.errands for adapter in errand.adapters.values())

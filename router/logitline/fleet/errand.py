@@ -95,8 +95,10 @@ class Errand:
 
     @property
     def can_change_weights(self) -> bool:
-        if not self._has_lines or self.bound_to is None:
+        if self.bound_to is None:
             return True
+        if not self._has_lines:  # A search would start again at each update, and might never end.
+            return not any(each.begin.params.beams for each in self._sequences)
         return "exact" in self.bound_to.features and all(each.can_change_weights for each in self._sequences)
 
     def keep(self) -> None:

@@ -164,9 +164,9 @@ class Fleet:
             _log.warning("%s", _not_flushed(missed))
         return _not_flushed(missed) or None
 
-    async def load_adapter(self, name: str, path: str) -> Adapter:
+    async def load_adapter(self, name: str, path: str, replace: bool = True) -> Adapter:
         """Requests that have started keep what the name stood for."""
-        return await self._to_its_end(self._adapters.load(name, path))
+        return await self._to_its_end(self._adapters.load(name, path, replace))
 
     def unload_adapter(self, name: str) -> None:
         """Requests that have been admitted are still served."""

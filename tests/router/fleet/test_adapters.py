@@ -70,11 +70,12 @@ async def test_a_started_request_keeps_its_adapter_through_a_reload_an_unload_an
             fleet.submit(request(adapter="a"))
 
 
-async def test_a_restarted_replica_catches_up(path):
+async def test_a_restarted_replica_catches_up_also_on_an_adapter_that_has_lost_its_name(path):
     async with running_fleet(fake_engines("--step-delay", 0.003)) as fleet:
         await fleet.load_adapter("a", str(path))
         ticket = fleet.submit(request(100, adapter="a"))
         await until(lambda: ticket.unread)
+        fleet.unload_adapter("a")
         kill_the_busy_replica(fleet)
         assert await read(ticket) == under(b"first", request(100))
 
@@ -111,3 +112,10 @@ async def test_replicas_without_the_feature_get_no_adapter(path):
         await fleet.load_adapter("a", str(path))
         begins = [replace(b, ids=[b.slot]) for b in request(n=20, adapter="a")]
         assert await answer(fleet, begins) == under(b"first", begins)
+
+
+async def test_of_two_loads_that_may_not_replace_only_the_first_succeeds(path):
+    async with running_fleet(PACED) as fleet:
+        loads = (fleet.load_adapter("a", str(path), replace=False) for _ in range(2))
+        first, second = await asyncio.gather(*loads, return_exceptions=True)
+        assert first.digest == adapter_digest(b"first") and "has this name already" in str(second)

@@ -124,3 +124,10 @@ async def test_routed_experts_survive_a_death_after_any_line(tmp_path, lines):
         ticket = fleet.submit([begin])
         check(ticket, await read(ticket), begin, {"default": FINGERPRINT})
         assert (tmp_path / "once").exists()
+
+
+async def test_a_beam_search_ends_under_the_weights_that_it_started_on(tmp_path):
+    async with running_fleet(PACED) as fleet:
+        ticket = fleet.submit(begins := request(100, beams=2))
+        await fleet.update_weights(folder(tmp_path, "1"), "1", keep=True)
+        assert await read(ticket) == oracle(begins)
