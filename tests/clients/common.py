@@ -1,5 +1,6 @@
 """The two jobs that every client is given: use a tool, and fill in a schema."""
 
+import re
 import subprocess
 import sys
 
@@ -41,6 +42,10 @@ class Thermometer:
     def check(self, answer):
         assert self.cities == ["Paris"]
         assert READING in answer
+
+
+def metric(server, name):
+    return float(re.search(rf"^logitline_{name} (\S+)", server.call("/metrics")[1], re.MULTILINE)[1])
 
 
 def run_module(module, *arguments):

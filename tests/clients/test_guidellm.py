@@ -1,10 +1,13 @@
 import json
 from pathlib import Path
 
-from tests.clients.common import KEY, run_module
+from tests.clients.common import KEY, metric, run_module
+from tests.support.server import Router
 
 
 def test_a_short_benchmark(url):
+    server = Router(url, KEY)
+    before = metric(server, "generated_tokens_total")
     run_module(
         "guidellm",
         "run",
@@ -16,7 +19,10 @@ def test_a_short_benchmark(url):
     (benchmark,) = json.loads(Path("benchmarks.json").read_text())["benchmarks"]
     assert benchmark["requests"]["errored"] == []
     requests = benchmark["requests"]["successful"]
-    assert [request["output_tokens"] for request in requests] == [8] * 4
+    # On a busy machine guidellm can shut down before it has recorded the last request of a stream.
+    assert len(requests) >= 2
+    assert metric(server, "generated_tokens_total") - before == 4 * 8
     for request in requests:
+        assert request["output_tokens"] == 8
         assert request["prompt_tokens"] > 16  # the server's count, which includes the chat template
         assert request["time_to_first_token_ms"] > 0

@@ -1,7 +1,6 @@
 """examples/grpo.py on SmolLM2-135M-Instruct: once undisturbed, and once with its worker killed."""
 
 import os
-import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from statistics import mean
@@ -9,6 +8,7 @@ from statistics import mean
 import pytest
 
 from examples import grpo
+from tests.clients.common import metric
 from tests.clients.trainers.runs import train
 from tests.support.server import wait_for
 
@@ -16,10 +16,6 @@ from tests.support.server import wait_for
 @pytest.fixture(scope="module")
 def undisturbed(smol, tmp_path_factory):
     return train(grpo.make_trainer(smol.url, str(tmp_path_factory.mktemp("run"))))
-
-
-def metric(server, name):
-    return float(re.search(rf"^logitline_{name} (\S+)", server.call("/metrics")[1], re.MULTILINE)[1])
 
 
 def kill_in_mid_rollout(trainer, server, step):
