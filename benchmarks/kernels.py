@@ -1,6 +1,6 @@
 """Time the CPU kernels on a model's real weights, beside this machine's memory bandwidth and FMA peak.
 
-python -m benchmarks.kernels [--model NAME] [--threads N]
+python -m benchmarks.kernels [--model NAME] [--dtype int16] [--threads N]
 """
 
 import math
@@ -20,10 +20,11 @@ from logitline_protocol.lines import Params
 from logitline_worker.backends.cpu import simd
 from logitline_worker.backends.cpu.backend import CpuBackend
 from logitline_worker.backends.cpu.host import WIDE_REGISTERS
+from logitline_worker.backends.cpu.integers.strips import Strips
 from logitline_worker.backends.cpu.memory import address, allocate
-from logitline_worker.backends.cpu.model import RECORDERS, kernels_for
+from logitline_worker.backends.cpu.model import RECORDERS
 from logitline_worker.backends.cpu.ops.attention import tile_rows
-from logitline_worker.backends.cpu.program import Holdings, Program
+from logitline_worker.backends.cpu.program import Program
 from logitline_worker.backends.fusion import AttendHeads, HeadChanges, Matmul
 from logitline_worker.backends.interface import Capacity, Span
 from logitline_worker.checkpoint.checkpoint import Checkpoint
@@ -88,6 +89,8 @@ def probes(pool, threads):
 
 
 def packed_bytes(panels):
+    if isinstance(panels, Strips):
+        return sum(part.nbytes for part in panels.memory)
     return sum(field.nbytes for field in panels.fields.values() if isinstance(field, np.ndarray))
 
 
@@ -166,14 +169,15 @@ def best_seconds(cases):
     return best
 
 
-def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", threads: int = os.cpu_count()):
-    backend, checkpoint = CpuBackend(threads, report), Checkpoint(model, report)
+def main(
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", dtype: str = "float32", threads: int = os.cpu_count()
+):
+    backend, checkpoint = CpuBackend(threads, report, dtype), Checkpoint(model, report)
     decoder = read_family(checkpoint.config)
     with checkpoint.tensors(decoder.tensor_name) as weights:
         passes = backend.prepare(build(decoder, weights))
-        backend.kernels.load(kernels_for(passes))
         cache = backend.cache(passes.layout, Capacity(PAGES, PAGES))
-        holdings, nodes = Holdings(backend.kernels, backend.team, cache, CONTEXT), passes.extend + passes.read
+        holdings, nodes = backend.holdings(passes, cache, CONTEXT), passes.extend + passes.read
         kernels = [
             *matmuls(holdings, nodes),
             *attention(holdings, nodes),

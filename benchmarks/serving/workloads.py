@@ -29,7 +29,7 @@ def workloads(shrink):
         stem = fresh_prompt(scaled(stem_length))
         return [stem + fresh_prompt(scaled(length)) for _ in range(count)]
 
-    generate = {"max_tokens": scaled(128), "temperature": 0.7, "logprobs": 5}
+    generate = {"max_tokens": scaled(128), "temperature": 1, "logprobs": 5}
     brief = generate | {"max_tokens": scaled(32)}
     decide = {"max_tokens": 1, "temperature": 0, "logprobs": 5}
     score = decide | {"logprobs": 1, "echo": True}

@@ -92,9 +92,13 @@ class CpuBackend:
     def compile(
         self, passes: Passes, cache: CpuCache, rows: int, context: int, progress: Callable[[float], None]
     ) -> CpuModel:
+        return CpuModel(passes, self.holdings(passes, cache, context), rows, progress)
+
+    def holdings(self, passes: Passes, cache: CpuCache, context: int) -> Holdings:
+        """With the kernels that these passes need."""
         integral = self._integral((passes.read or passes.extend)[-1].out.graph)
         self.kernels.load([*kernels_for(passes), *(INTEGER_KERNELS if integral else ())])
-        return CpuModel(passes, Holdings(self.kernels, self.team, cache, context, integral), rows, progress)
+        return Holdings(self.kernels, self.team, cache, context, integral)
 
     def hold_adapter(self, sites: Sequence[Site], deltas: Sequence[Sequence[Delta]]) -> CpuAdapter:
         return CpuAdapter(sites, deltas)
