@@ -103,7 +103,7 @@ def _arrays(site: Site, deltas: Sequence[Delta]) -> dict[str, NDArray[Any]]:
 class _Steps(NamedTuple):
     address: int
     size: int  # of one, in bytes
-    count: int
+    depth: int
     ahead: int  # bytes from a read to its prefetch
 
 
@@ -112,7 +112,7 @@ def _add_chains(
     steps: _Steps, size: int, low: Pointer, high: Pointer, stride: int, rows: int, sums: Pointer
 ) -> None:
     held = held_sums()
-    for step in range(steps.count):
+    for step in range(steps.depth):
         place = steps.address + step * size
         if steps.ahead:
             for line in range(0, size, CACHE_LINE):
@@ -199,7 +199,8 @@ def list_reads(
 
     Each adapter serves few rows, so by themselves both products would only wait for memory.
     """
-    length, table = int64(0), 0
+    length: int = int64(0)
+    table = 0
     for number in range(_first_piece_after(rows, first - ROW_GROUP), rows.piece_count):
         piece = record_at(rows.pieces, number, PIECE)
         if piece.first >= first + count:
