@@ -68,7 +68,7 @@ class Dispatcher:
 
     @property
     def busy(self) -> bool:
-        return self._engine.busy or bool(self._backlog or (self._loads and not self.readings))
+        return self._engine.busy or bool(self._backlog) or self._can_load
 
     def status(self) -> Status:
         """Safe in any thread."""
@@ -114,7 +114,7 @@ class Dispatcher:
         """One step of the engine or, once it is idle, one LOAD."""
         if self._engine.busy or self._backlog:
             self._step()
-        elif self._loads and not self.readings:
+        elif self._can_load:
             self._load(*self._loads.pop(0))
         if self._held and not self._loads:
             held, self._held = self._held, {}
@@ -139,6 +139,14 @@ class Dispatcher:
             self._tell(connection, Fail(load.number, text))
         for connection in list(self._slots):
             self._dismiss(connection, text)
+
+    @property
+    def _can_load(self) -> bool:
+        """Weights are not read beside another reading, but a switch need not wait for one."""
+        return bool(self._loads) and (not self.readings or self._is_staged(self._loads[0][1]))
+
+    def _is_staged(self, load: Load) -> bool:
+        return self._staged is not None and self._staged.keys == (load.model, load.weight_version)
 
     def _administer(self, connection: int, command: Flush | Load | Stage | Attach) -> None:
         number = command.number
@@ -232,12 +240,11 @@ class Dispatcher:
 
     def _load(self, connection: int, load: Load) -> None:
         self._loading = True
-        staged, self._staged = self._staged, None
+        staged, self._staged = self._staged if self._is_staged(load) else None, None
         try:
-            if staged and staged.keys == (load.model, load.weight_version):
+            if staged:
                 cast(StagingEngine, self._engine).switch(staged.weights, load.weight_version)
             else:
-                del staged  # which makes room
                 self._engine.load(load.model, load.weight_version)
         except LoadError as error:
             self._tell(connection, Fail(load.number, str(error)))

@@ -221,3 +221,11 @@ def test_a_load_waits_for_a_reading_and_says_that_it_is_loading(tmp_path):
     assert (bench.run(), bench.dispatcher.status().loading) == ({}, 1)
     bench.finish_reading()
     assert [line.split()[0] for line in bench.run()["a"]] == ["OK", "READY", "OK"]
+
+
+def test_a_switch_does_not_wait_for_an_adapter(tmp_path, adapter):
+    bench, keys = Reading(), f"model={tmp_path} weight_version=1"
+    bench.say("a", f"STAGE 1 {keys}")
+    bench.finish_reading()
+    bench.say("a", f"ATTACH 2 path={adapter[0]}", f"LOAD 3 {keys}")
+    assert bench.run()["a"][-1] == "OK 3"

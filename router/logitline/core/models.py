@@ -53,7 +53,7 @@ class Models:
         if name == self.default_adapter:
             text = "`lora_name`: This adapter is the served model, so it can only be replaced."
             raise RequestError(text, param="lora_name")
-        self._fleet.unload_adapter(name)
+        await self._fleet.unload_adapter(name)
 
     def _adapters(self) -> Collection[str]:
         """While the config's are being read, the fleet answers for them with a 503."""

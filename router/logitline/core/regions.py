@@ -15,6 +15,8 @@ from logitline.core.control import MARK
 from logitline.core.formats import ReplyFormat
 
 UNCLAIMED = ""  # the field of what the template would drop
+# Half a surrogate pair like any other, but once decoded it would be taken for ours and dropped.
+_ESCAPED_MARK = re.compile(r"(?<!\\)(?:\\\\)*\\u[dD]800(?!\\u[dD][c-fC-F])")
 _WHOLE = {"start_anchor_pattern": r"\A"}
 
 
@@ -54,7 +56,7 @@ class Regions:
             parser.feed("".join(pieces))
             [found] = parser.finalize()[0]["calls"]
             calls = [_call(each) for each in (found if isinstance(found, list) else [found])]
-            return [] if tags and _stray(tags, pieces[1]) else calls
+            return [] if _ESCAPED_MARK.search(pieces[1]) or (tags and _stray(tags, pieces[1])) else calls
         except Exception:  # A template is a program, and a model writes what it likes.
             return []
 

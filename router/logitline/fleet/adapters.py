@@ -57,17 +57,17 @@ class Adapters:
         placer.place_waiting()
         return adapter
 
-    def unload(self, name: str) -> None:
-        if self._placer.adapters.pop(name, None) is None:
-            raise unknown_adapter(name, "lora_name")
+    async def unload(self, name: str) -> None:
+        async with self._one_at_a_time:
+            if self._placer.adapters.pop(name, None) is None:
+                raise unknown_adapter(name, "lora_name")
 
     def review(self) -> None:
         placer = self._placer
         if not self._in_use:
             return
-        # A name's path is the newest for its digest, so the names come last.
         used = (adapter for errand in placer.errands for adapter in errand.adapters.values())
-        needed = {adapter.digest: adapter for adapter in (*used, *placer.adapters.values())}
+        needed = dict.fromkeys([*placer.adapters.values(), *used])  # equal ones may have several paths
         now = time.monotonic()
         self._retry_at = {key: due for key, due in self._retry_at.items() if due > now}
         for connection in placer.connections:
@@ -79,19 +79,19 @@ class Adapters:
                 continue
             # A DETACH must not cross the OK of an ATTACH.
             if not self._one_at_a_time.locked():
-                for digest in connection.adapters - needed.keys():
+                for digest in connection.adapters - {adapter.digest for adapter in needed}:
                     connection.detach(digest)
             missing = [
                 adapter
-                for digest, adapter in needed.items()
-                if digest not in connection.adapters and (connection, adapter) not in self._retry_at
+                for adapter in needed
+                if adapter.digest not in connection.adapters and (connection, adapter) not in self._retry_at
             ]
             if missing:
                 self._catching_up[connection] = asyncio.create_task(self._catch_up(connection, missing))
 
     async def _catch_up(self, connection: Connection, missing: list[Adapter]) -> None:
         try:
-            for adapter in missing:
+            for adapter in (each for each in missing if each.digest not in connection.adapters):
                 digest, problem = await connection.attach(adapter.path)
                 if digest != adapter.digest:
                     problem = problem or f"{adapter.path} now holds another, so it waits for the next load"

@@ -168,9 +168,9 @@ class Fleet:
         """Requests that have started keep what the name stood for."""
         return await self._to_its_end(self._adapters.load(name, path, replace))
 
-    def unload_adapter(self, name: str) -> None:
+    async def unload_adapter(self, name: str) -> None:
         """Requests that have been admitted are still served."""
-        self._adapters.unload(name)
+        await self._adapters.unload(name)
 
     async def update_weights(
         self, model_path: str, weight_version: str, abort_all: bool = False, keep: bool = False

@@ -43,6 +43,7 @@ def test_reasoning_text_and_calls_come_apart_and_every_token_has_its_entry(agent
         '<tool_call>{"name": "weather", "arguments": [1]}</tool_call>',
         '<tool_call>{"name": "weather", "arguments": {"city": NaN}}</tool_call>',
         '<tool_call>{"name": "weather", "arguments": {"city": "\\udc00"}}</tool_call>',
+        '<tool_call>{"name": "weather", "arguments": {"city": "\\ud800"}}</tool_call>',
         "<tool_call>[]</tool_call>",
         "<tool_call></tool_call>",
         "</tool_call>",

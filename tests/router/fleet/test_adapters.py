@@ -61,7 +61,7 @@ async def test_a_started_request_keeps_its_adapter_through_a_reload_an_unload_an
         await fleet.load_adapter("a", str(path))
         new = fleet.submit(request(adapter="a"))
         assert await read(new) == under(b"second", request())
-        fleet.unload_adapter("a")
+        await fleet.unload_adapter("a")
         kill_the_busy_replica(fleet)
         assert await read(old) == under(b"first", request(400))
         assert metric(fleet, "failovers_total") == 1
@@ -75,7 +75,7 @@ async def test_a_restarted_replica_catches_up_also_on_an_adapter_that_has_lost_i
         await fleet.load_adapter("a", str(path))
         ticket = fleet.submit(request(100, adapter="a"))
         await until(lambda: ticket.unread)
-        fleet.unload_adapter("a")
+        await fleet.unload_adapter("a")
         kill_the_busy_replica(fleet)
         assert await read(ticket) == under(b"first", request(100))
 
@@ -119,3 +119,15 @@ async def test_of_two_loads_that_may_not_replace_only_the_first_succeeds(path):
         loads = (fleet.load_adapter("a", str(path), replace=False) for _ in range(2))
         first, second = await asyncio.gather(*loads, return_exceptions=True)
         assert first.digest == adapter_digest(b"first") and "has this name already" in str(second)
+
+
+async def test_a_restarted_replica_finds_an_adapter_whose_twin_is_gone(path):
+    twin = path.with_name("twin")
+    twin.write_bytes(b"first")
+    async with running_fleet(fake_engines("--step-delay", 0.003)) as fleet:
+        for each in path, twin:
+            await fleet.load_adapter(each.name, str(each))
+        twin.unlink()
+        ticket = fleet.submit(request(100, adapter="twin"))
+        kill_the_busy_replica(fleet)
+        assert await read(ticket) == under(b"first", request(100))

@@ -187,6 +187,7 @@ def test_an_adapter_for_another_model_is_refused(worker, tmp_path, other, named)
     ("trained", "served", "is_another"),
     [
         ("org/Model-1B", "org/Model-1B-Instruct", True),
+        ("org/Model-1B", "other/Tuned-Model-1B", True),
         ("org/Model-1B", "org/Model-1B@main", False),
         ("mirror/Meta-model-1b-bnb-4bit", "org/Model-1B", False),
         ("/scratch/anything", "org/Model-1B", False),

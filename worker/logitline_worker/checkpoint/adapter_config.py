@@ -78,7 +78,7 @@ class AdapterConfig(Struct):
     def is_for_another(self, model: str) -> bool:
         """Only names on the hub can tell: a folder may hold anything. Mirrors differ in their owner."""
         trained, served = _hub_name(self.base_model_name_or_path or ""), _hub_name(model)
-        return bool(trained and served) and not (trained.endswith(served) or served.endswith(trained))
+        return bool(trained and served) and trained.removeprefix("meta-") != served.removeprefix("meta-")
 
     def _target(self, module: str) -> str:
         """What patterns are held against. A router is adapted as a parameter, and saved as a module."""
