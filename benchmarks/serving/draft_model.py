@@ -9,6 +9,7 @@ import json
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from pathlib import Path
 
 import typer
@@ -56,14 +57,12 @@ def main(
     model: str = "HuggingFaceTB/SmolLM2-1.7B-Instruct",
     draft_model: str = DEFAULT_MODEL,
     dtype: str | None = None,
-    skip: int = 0,
     turns: int = 8,
-    streams: int = 1,
-    temperature: float = 0,
     max_tokens: int = 256,
+    streams: int = 16,
 ):
-    lines = questions.read_text().splitlines()[skip : skip + turns * streams]
-    asked = [json.loads(line)["question"] for line in lines]
+    """No question is asked twice, so no prompt is cached."""
+    asked = (json.loads(line)["question"] for line in questions.read_text().splitlines())
     worker = {"dtype": dtype} if dtype else {}
     with (
         serve({"model": model, "replicas": [worker | {"draft_model": draft_model}]}) as drafting,
@@ -71,8 +70,12 @@ def main(
     ):
         for server in drafting, plain:
             answer(server, "Hello", {"max_tokens": 4})
-        batches = [asked[start : start + streams] for start in range(0, len(asked), streams)]
-        compare(drafting, plain, batches, {"temperature": temperature, "max_tokens": max_tokens})
+        for temperature in 0, 0.7:
+            singles = [[next(asked)] for _ in range(turns)]
+            compare(drafting, plain, singles, {"temperature": temperature, "max_tokens": max_tokens})
+        if streams:
+            batches = [list(islice(asked, streams)) for _ in range(2)]
+            compare(drafting, plain, batches, {"temperature": 0, "max_tokens": max_tokens // 8})
 
 
 if __name__ == "__main__":
