@@ -78,7 +78,8 @@ def test_the_wheel_holds_the_three_packages_and_declares_all_that_they_import(wh
         }
     *packages, information = sorted({name.partition("/")[0] for name in names}, key=lambda n: ("." in n, n))
     assert packages == PACKAGES
-    available = installed_with(metadata.PathDistribution(zipfile.Path(wheel, f"{information}/")), "cuda")
+    distribution = metadata.PathDistribution(zipfile.Path(wheel, f"{information}/"))
+    available = installed_with(distribution, "cuda") | installed_with(distribution, "trl")
     providers = metadata.packages_distributions()
     undeclared = {
         module

@@ -7,6 +7,7 @@ from logitline_worker.backends.cpu import backend, memory
 from logitline_worker.graph.ops import Embed
 from logitline_worker.graph.values import Graph
 from logitline_worker.graph.weight import Weight
+from tests.support.worker import cpu_backend
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +31,7 @@ def test_memory_that_cannot_be_had_is_one_line():
 def test_the_default_cache_keeps_within_the_limits(monkeypatch, usable, mappable, gibibytes):
     monkeypatch.setattr(backend, "usable_memory", lambda: usable << 30)
     monkeypatch.setattr(backend, "mappable_memory", lambda: mappable and mappable << 30)
-    assert backend.CpuBackend.cache_bytes(None, Graph()) == gibibytes << 30
+    assert cpu_backend().cache_bytes(Graph()) == gibibytes << 30
 
 
 def test_weights_that_cannot_fit_are_refused_without_reading_them(monkeypatch):
@@ -38,7 +39,7 @@ def test_weights_that_cannot_fit_are_refused_without_reading_them(monkeypatch):
     graph = Graph()
     graph.add(Embed(Weight((2**16, 2**15), 32, None)))
     with pytest.raises(LoadError, match=r"take 8.0 GiB, which does not fit the 8.0 GiB"):
-        backend.CpuBackend.cache_bytes(None, graph)
+        cpu_backend().cache_bytes(graph)
 
 
 def test_an_update_needs_room_beside_the_old_weights_and_only_bfloat16_is_packed(monkeypatch):
@@ -47,6 +48,6 @@ def test_an_update_needs_room_beside_the_old_weights_and_only_bfloat16_is_packed
     packed, plain = Graph(), Graph()
     packed.add(Embed(Weight((2**16, 2**16), 16, None, is_bfloat16=True)))
     plain.add(Embed(Weight((2**16, 2**16), 16, None)))
-    assert backend.CpuBackend.cache_bytes(None, packed) > 0
+    assert cpu_backend().cache_bytes(packed) > 0
     with pytest.raises(LoadError, match=r"take 8.0 GiB.* the worker has 9.0"):
-        backend.CpuBackend.cache_bytes(None, plain)
+        cpu_backend().cache_bytes(plain)

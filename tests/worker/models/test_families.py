@@ -76,7 +76,7 @@ def test_other_names_and_idle_tensors_give_the_same_model(tmp_path, family, rena
 
 
 def test_gemma4_stashes_nothing_for_its_inputs_and_keeps_no_keys_for_layers_that_borrow():
-    layout = split(graph_of("gemma4_text"), frees_windows=False).layout
+    layout = split(graph_of("gemma4_text", enable_moe_block=False), frees_windows=False).layout
     assert layout.stashed == (96, 6 * 32)  # the residual, and the queries of the last layer that stores
     assert [(state.heads, state.head_size) for state in layout.paged] == [(2, 16), (2, 16), (1, 32)]
 
