@@ -126,6 +126,7 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     response_template: Text | None = None
     separate_reasoning: bool | None = None
     template_date: date | None = None
+    debias: bool = False
     pause_mode: PauseName | None = None  # None leaves each route its own default
     routed_experts: ExpertsForm | None = None
     limits: Limits = field(default_factory=Limits)
