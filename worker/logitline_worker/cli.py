@@ -34,7 +34,9 @@ def worker(
     exit_with_stdin: ExitWithStdin = False,
     threads: Annotated[int | None, _count("Kernel threads. Default: one for each usable core.")] = None,
     cpus: Annotated[str | None, typer.Option(metavar="0,1", help="Run on these cores only.")] = None,
-    slots: Annotated[int, _count("Sequences that run at once; more are queued.")] = 64,
+    slots: Annotated[
+        int | None, _count("Sequences that run at once; more are queued. Default: 64, or 256 on CUDA.")
+    ] = None,
     context: Annotated[
         int | None, _count("Longest sequence. Default: the model's, if the cache holds it.")
     ] = None,

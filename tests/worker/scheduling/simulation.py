@@ -126,11 +126,11 @@ class Simulation:
             self.scheduler.remove(sequence)
 
     def _page(self, sequence, position):
-        return self._pages.setdefault(sequence.pages[position // PAGE_SIZE].number, {})
+        return self._pages.setdefault(sequence.table[position // PAGE_SIZE], {})
 
     def _window_page(self, sequence, position):
         if not self.window:
             return {}
-        index = position // PAGE_SIZE - sequence.first_window
-        assert index >= 0
-        return self._window_pages.setdefault(sequence.windows[index].number, {})
+        index = position // PAGE_SIZE
+        assert index >= sequence.first_window
+        return self._window_pages.setdefault(sequence.window_table[index], {})

@@ -32,7 +32,8 @@ class Span(NamedTuple):
 
     start: int
     tokens: Sequence[int]
-    pages: Sequence[int]  # the sequence's page table, from position 0
+    # The sequence's page table, from position 0. The engine lends its own array("i") for the call.
+    pages: Sequence[int]
     window_pages: Sequence[int] = ()  # likewise, with any number for those that the span cannot see
     carry: Carry = Carry()
     adapter: HeldAdapter = None
@@ -90,8 +91,16 @@ class Backend(Protocol):
         """Kernels compiled so far by this process."""
 
     @property
+    def slots(self) -> int:
+        """The sequences that should run at once by default."""
+
+    @property
     def step_tokens(self) -> int:
         """The prompt tokens that a step should take by default."""
+
+    @property
+    def share_beside_streams(self) -> float:
+        """The share of its prompt tokens that a step takes while sequences are generating."""
 
     @property
     def cheap_rows(self) -> int:

@@ -176,9 +176,7 @@ class Runner:
     def _experts(self, work: Work, positions: range) -> list[list[int]]:
         """A dense layer has zeros, as in vLLM and SGLang."""
         layers = [routing.layer for routing in self.layout.routings]
-        found = cast(RoutedCache, self._cache).experts(
-            [page.number for page in work.sequence.pages], positions
-        )
+        found = cast(RoutedCache, self._cache).experts(work.sequence.table, positions)
         experts = torch.zeros(len(positions), *self.routing, dtype=found.dtype)
         experts[:, layers] = torch.unflatten(found, 1, (len(layers), -1))
         return experts.flatten(1).tolist()
@@ -192,9 +190,7 @@ class Runner:
 def span_of(
     sequence: Sequence, start: int, tokens: list[int], carry: Carry | None = None, adapter: HeldAdapter = None
 ) -> Span:
-    pages = [page.number for page in sequence.pages]
-    window_pages = [0] * sequence.first_window + [unit.number for unit in sequence.windows]
-    return Span(start, tokens, pages, window_pages, carry or Carry(), adapter)
+    return Span(start, tokens, sequence.table, sequence.window_table, carry or Carry(), adapter)
 
 
 def _in_batches(spans: list[Span], limit: int) -> Iterator[tuple[list[Span], int]]:

@@ -39,7 +39,7 @@ _LEAST_PATIENCE, _MOST_PATIENCE = 0.01, 0.2
 class Settings:
     """None of these changes a bit of any reply."""
 
-    slots: int = 64
+    slots: int | None = None
     context: int | None = None
     kv_tokens: int | None = None
     step_tokens: int | None = None
@@ -54,9 +54,11 @@ class Worker:
     def __init__(self, checkpoint: Checkpoint, backend: Backend, settings: Settings) -> None:
         self._checkpoint, self._backend, self._settings = checkpoint, backend, settings
         cheap_rows = backend.cheap_rows if settings.speculation else 0
-        budget = Budget(
-            settings.slots, settings.step_tokens or backend.step_tokens, cheap_rows, backend.attended
+        self._slots, step_tokens = (
+            settings.slots or backend.slots,
+            settings.step_tokens or backend.step_tokens,
         )
+        budget = Budget(self._slots, step_tokens, cheap_rows, backend.attended, backend.share_beside_streams)
         draft = None
         if settings.draft_model:
             if not settings.speculation:
@@ -66,7 +68,7 @@ class Worker:
         self._runner = Runner(checkpoint, backend, budget, settings.context, settings.kv_tokens, share)
         self._memory = Memory(self._runner.capacity, self._runner.layout.window, budget.reach)
         self._drafting = draft and Drafting(draft, self._runner, self._memory, budget, settings.clock)
-        if (states := self._memory.states) and states.most_running < settings.slots:
+        if (states := self._memory.states) and states.most_running < budget.slots:
             report(
                 f"the cache has states for {states.most_running} sequences at once: --kv-tokens gives more"
             )
@@ -202,7 +204,7 @@ class Worker:
         if self._runner.routing:
             features.add("experts")
         return Ready(
-            slots=self._settings.slots,
+            slots=self._slots,
             ctx=self._runner.context,
             vocab=self._runner.decoder.vocab_size,
             logprobs="all",

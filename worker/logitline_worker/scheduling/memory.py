@@ -8,7 +8,7 @@ from logitline_worker.backends.interface import Capacity
 from logitline_worker.graph.state import PAGE_SIZE, pages_for
 from logitline_worker.scheduling.pages import Claim, PagePool
 from logitline_worker.scheduling.plan import Plan, Work
-from logitline_worker.scheduling.sequence import Sequence
+from logitline_worker.scheduling.sequence import Sequence, page_table
 from logitline_worker.scheduling.shelf import Shelf
 from logitline_worker.scheduling.states import States
 from logitline_worker.scheduling.windows import Windows
@@ -40,6 +40,7 @@ class Memory:
         if claim is None:
             return False
         sequence.pages, sequence.stored, sequence.computed = claim.pages, claim.cached, claim.cached
+        sequence.table = page_table([page.number for page in claim.pages])
         sequence.inherited, sequence.published = claim.inherited, claim.cached // PAGE_SIZE
         if claim.copy:
             plan.copies.append(claim.copy)
@@ -52,7 +53,8 @@ class Memory:
         while len(sequence.pages) * PAGE_SIZE < sequence.wanted + drafted:
             if not self.pool.available:
                 return False
-            sequence.pages.append(self.pool.allocate())
+            sequence.pages.append(page := self.pool.allocate())
+            sequence.table.append(page.number)
         return self.windows is None or self.windows.grow(sequence, drafted)
 
     def advance(self, work: Work, accepted: int) -> None:
@@ -82,6 +84,7 @@ class Memory:
         self.pool.release(sequence.pages[sequence.inherited :])
         sequence.known = sequence.pages[: sequence.published]
         sequence.pages, sequence.stored, sequence.computed, sequence.published = [], 0, 0, 0
+        sequence.table = page_table()
 
     def forget(self, sequence: Sequence) -> None:
         """Nothing more will go on from the last snapshot that it left."""
@@ -93,7 +96,8 @@ class Memory:
         sequence.prompt_end = sequence.wanted
         if sequence.stored >= sequence.wanted and not (sequence.continues and sequence.grows):
             # It only reads logits, for which the pages are enough.
-            sequence.saved, sequence.first_window = sequence.stored, len(sequence.pages)
+            sequence.saved = sequence.stored
+            sequence.start_windows(len(sequence.pages))
             return
         stops = (
             states.stops(sequence) if states else windows.stops(sequence, matched) if windows else iter(())
@@ -111,5 +115,6 @@ class Memory:
         for index in range(sequence.published, pages_for(sequence.stored) if partial else full):
             tokens = tuple(sequence.ids[index * PAGE_SIZE : min((index + 1) * PAGE_SIZE, sequence.stored)])
             parent = sequence.pages[index - 1] if index else sequence.root
-            sequence.pages[index] = self.pool.publish(sequence.pages[index], parent, tokens)
+            page = self.pool.publish(sequence.pages[index], parent, tokens)
+            sequence.pages[index], sequence.table[index] = page, page.number
         sequence.published = full

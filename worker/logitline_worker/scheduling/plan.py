@@ -12,6 +12,7 @@ class Budget:
     step_tokens: int  # prompt positions a step
     cheap_rows: int  # drafts fill a step up to this many rows
     attended: int = 2**31  # cached positions that a step's generating sequences read, all together
+    share_beside_streams: float = 0.25  # of `step_tokens`, to keep the gaps in streams short
 
     @property
     def reach(self) -> int:

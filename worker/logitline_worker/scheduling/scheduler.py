@@ -11,9 +11,7 @@ from logitline_worker.scheduling.states import WORTH_A_FORK
 
 # A sequence waits a step for another's prefix if that saves it at least this many positions.
 _WORTH_WAITING = 4
-# While others are generating, a step takes this share of the usual prompt tokens, to keep their gaps short.
-_SHARED_STEP = 4
-# There a prompt token counts once more for each such share of `Budget.attended` that comes before it.
+# Beside streams, a prompt token counts once more for each such share of `Budget.attended` before it.
 _DEPTHS = 16
 # At each token of a beam search, waiting sequences for one in so many slots go before it.
 _LET_IN = 8
@@ -52,7 +50,7 @@ class Scheduler:
         generating = sum(map(_is_generating, self.running))
         tokens, self._is_shared = self._budget.step_tokens, generating > 0
         if generating:
-            tokens = min(tokens, max(tokens // _SHARED_STEP, generating))
+            tokens = min(tokens, max(int(tokens * self._budget.share_beside_streams), generating))
         for sequence in self.running:
             tokens -= self._plan(plan, sequence, tokens)
         if not preempted:

@@ -1,13 +1,17 @@
 """A list of token ids, and how far the model has got with it."""
 
+from array import array
 from bisect import bisect_left
 from dataclasses import dataclass, field
+from functools import partial
 
 from logitline_protocol.lines import Scores
 from logitline_worker.graph.state import PAGE_SIZE
 from logitline_worker.scheduling.drafts import Drafter
 from logitline_worker.scheduling.pages import KeptScores, Page, Root
 from logitline_worker.scheduling.shelf import Unit
+
+page_table = partial(array, "i")  # which a back end copies as bytes, whatever the length
 
 
 @dataclass(eq=False, slots=True)
@@ -24,6 +28,7 @@ class Sequence:
     routes_last: bool = False  # whether those of the last id are among them, though its logits are not
 
     pages: list[Page] = field(default_factory=list)
+    table: "array[int]" = field(default_factory=page_table)  # their numbers
     inherited: int = 0  # the first so many of them are held through the next
     known: list[Page] = field(default_factory=list)  # full pages that it or its parent left in the cache
     stored: int = 0  # positions that are in the pages
@@ -35,6 +40,7 @@ class Sequence:
 
     windows: list[Unit] = field(default_factory=list)  # window pages, for the pages from `first_window` on
     first_window: int = 0
+    window_table: "array[int]" = field(default_factory=page_table)  # their numbers, after any for the rest
 
     state: Unit | None = None  # the recurrences at `computed`
     target: Unit | None = None  # where the step under way leaves them
@@ -54,6 +60,13 @@ class Sequence:
     def settled(self) -> int:
         """Positions with nothing left to do."""
         return min(self.computed, self.unscored.start) if self.unscored else self.computed
+
+    def start_windows(self, first: int) -> None:
+        self.windows, self.first_window, self.window_table = [], first, page_table([0]) * first
+
+    def add_window(self, unit: Unit) -> None:
+        self.windows.append(unit)
+        self.window_table.append(unit.number)
 
     def keep(self, position: int, scores: Scores) -> None:
         if self.question is not None:

@@ -48,15 +48,15 @@ class Windows:
 
     def restore(self, sequence: Sequence, matched: list[Page]) -> list[PageCopy]:
         """Hold the window of `computed`, which is covered, and pages for a step. Returns what to copy."""
-        first = sequence.first_window = self._first(sequence.computed)
+        sequence.start_windows(first := self._first(sequence.computed))
         last, copies = pages_for(sequence.computed) - 1, []
         for index in range(first, last + 1):
             unit = self.shelf.find(matched[index])
             assert unit
             if matched[index] is sequence.pages[index]:
-                sequence.windows.append(self.shelf.use(unit))
+                sequence.add_window(self.shelf.use(unit))
             else:  # the last, whose page was copied too
-                sequence.windows.append(target := self.shelf.allocate())
+                sequence.add_window(target := self.shelf.allocate())
                 copies.append(PageCopy(unit.number, target.number, sequence.computed % PAGE_SIZE))
         self.grow(sequence)
         return copies
@@ -67,7 +67,7 @@ class Windows:
         while sequence.first_window + len(sequence.windows) < pages_for(end):
             if not self.shelf.available:
                 return False
-            sequence.windows.append(self.shelf.allocate())
+            sequence.add_window(self.shelf.allocate())
         return True
 
     def advance(self, sequence: Sequence, start: int) -> None:
@@ -76,7 +76,8 @@ class Windows:
         for index in range(max(start // PAGE_SIZE, first), pages_for(sequence.computed)):
             unit = windows[index - first]
             unit.filled = max(unit.filled, min(sequence.computed - index * PAGE_SIZE, PAGE_SIZE))
-            windows[index - first] = self._offer(unit, sequence.pages[index])
+            unit = self._offer(unit, sequence.pages[index])
+            windows[index - first], sequence.window_table[index] = unit, unit.number
         while sequence.first_window < self._first(sequence.computed):
             self.shelf.release(windows.pop(0))
             sequence.first_window += 1
@@ -87,7 +88,7 @@ class Windows:
             if isinstance(unit.key, Page) and unit.key.parent is None:
                 self.shelf.forget(unit)
             self.shelf.release(unit)
-        sequence.windows, sequence.first_window = [], 0
+        sequence.start_windows(0)
 
     def _first(self, position: int) -> int:
         """The first page that `position` sees."""

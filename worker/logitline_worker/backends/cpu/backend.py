@@ -33,7 +33,9 @@ _OWN_BYTES = 500 << 20  # of a worker without weights and cache
 
 
 class CpuBackend:
+    slots = 64
     step_tokens = 264
+    share_beside_streams = 0.25
     cheap_rows = 8
     attended = 2**16
     compiles_aside = True

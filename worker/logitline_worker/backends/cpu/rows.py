@@ -1,15 +1,16 @@
 """The rows of one run, as the kernels read them."""
 
 from collections.abc import Sequence
-from itertools import accumulate, chain, groupby, islice
+from itertools import groupby
 
 import numpy as np
 
+from logitline_worker.backends.columns import Columns, Numbers
 from logitline_worker.backends.cpu.kernel import job_type
 from logitline_worker.backends.cpu.memory import address, allocate
 from logitline_worker.backends.cpu.simd import LANES, Record, inline, int32s
 from logitline_worker.backends.interface import Span
-from logitline_worker.graph.state import PAGE_SIZE, pages_for
+from logitline_worker.graph.state import PAGE_SIZE
 
 ROW_GROUP = 8  # rows in one item of a row-wise kernel
 ROW_BLOCK = 132  # most rows in one item of a matmul: their inputs should stay in the L2 cache
@@ -25,7 +26,6 @@ ROWS = job_type(
     # The rows that have adapters, in pieces. Each row has room for so many vectors of latents.
     "piece_count pieces latent_vectors latent_items latents"
 )
-_ARRAYS = (ROWS.names or ())[5:-5]
 PIECE = job_type("first count table")  # a group of rows, or fewer, and the table of their adapter
 
 
@@ -36,34 +36,22 @@ class Rows:
         self.record = np.zeros(1, ROWS)
         self.copies = 1  # the most experts that a row goes to, with latents for each
         self._tile_rows = tile_rows
-        self._numbers = np.empty(0, np.int32)
+        self._arrays: tuple[Numbers, ...] = ()  # whose addresses the record holds
         self._pieces, self._latents = np.empty(0, PIECE), np.empty(0, np.float32)
         self.is_adapted = False
 
     def fill(self, spans: Sequence[Span]) -> None:
-        lists: dict[str, list[int]] = {name: [] for name in _ARRAYS}
-        tokens, positions, table_starts, tables, window_tables, tile_starts, span_starts, carries = (
-            lists.values()
+        columns = Columns(spans)
+        count, tile_starts = len(columns.tokens), columns.tile_starts(self._tile_rows)
+        sizes = (count, len(spans), -(-count // ROW_GROUP), -(-count // ROW_BLOCK), len(tile_starts) - 1)
+        self._arrays = (
+            *(columns.tokens, columns.positions, columns.table_starts, columns.tables),
+            *(columns.window_tables(), tile_starts, columns.span_starts, columns.carries()),
         )
-        for start, ids, pages, window_pages, carry, _ in spans:
-            span_starts.append(len(tokens))
-            tile_starts += range(len(tokens), len(tokens) + len(ids), self._tile_rows)
-            tokens += ids
-            positions += range(start, start + len(ids))
-            table_starts += [len(tables)] * len(ids)
-            tables += pages[: pages_for(start + len(ids))]
-            window_tables += window_pages[: pages_for(start + len(ids))]
-            carries += carry
-        count = len(tokens)
-        sizes = (count, len(spans), -(-count // ROW_GROUP), -(-count // ROW_BLOCK), len(tile_starts))
-        tile_starts.append(count)
-        span_starts.append(count)
-        self._numbers = np.array([*chain.from_iterable(lists.values())], np.int32)
-        places = accumulate((4 * len(each) for each in lists.values()), initial=address(self._numbers))
-        self.record[0] = (*sizes, *islice(places, len(lists)), *self._cut_into_pieces(spans))
+        self.is_adapted = any(columns.adapters)
+        self.record[0] = (*sizes, *map(address, self._arrays), *self._cut_into_pieces(spans))
 
     def _cut_into_pieces(self, spans: Sequence[Span]) -> tuple[int, ...]:
-        self.is_adapted = any(span.adapter for span in spans)
         if not self.is_adapted:
             return 0, 0, 0, 0, 0
         pieces, end, vectors = [], 0, 0

@@ -30,7 +30,9 @@ _MOST_PAGES = (1 << 22) // PAGE_SIZE
 
 
 class CudaBackend:
-    step_tokens = 1024
+    slots = 256
+    step_tokens = 2048
+    share_beside_streams = 0.5
     cheap_rows = 32
     attended = 2**31
     compiles_aside = False  # another thread would disturb the capture of a graph

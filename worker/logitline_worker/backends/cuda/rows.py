@@ -11,9 +11,9 @@ import torch
 import triton
 import triton.language as tl
 
+from logitline_worker.backends.columns import Columns
 from logitline_worker.backends.cuda.device import upload
 from logitline_worker.backends.interface import Span
-from logitline_worker.graph.state import PAGE_SIZE, pages_for
 
 ROW_COUNT, TILE_COUNT, LAST_POSITION, _HEADER = map(tl.constexpr, range(4))
 # A slot is page * PAGE_SIZE + offset. TILE_PAGES is the address of the span's int32 page table.
@@ -33,23 +33,18 @@ class Rows:
 
     def fill(self, spans: Sequence[Span]) -> int:
         """Returns the number of rows."""
-        rows: list[tuple[int, int, int]] = []
-        tiles: list[tuple[int, int, int]] = []
-        tables: list[int] = []
-        for start, tokens, pages, *_ in spans:
-            for first in range(0, len(tokens), self._tile_rows):
-                tiles.append((len(rows) + first, min(self._tile_rows, len(tokens) - first), len(tables)))
-            for position, token in enumerate(tokens, start):
-                rows.append(
-                    (token, position, pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE)
-                )
-            tables += pages[: pages_for(start + len(tokens))]
+        columns = Columns(spans)
         # Shared pages leave the tables' total length without a useful bound, so they have no fixed place.
-        self._tables = upload(np.array(tables, np.int32), self.numbers.device)
-        records = np.zeros((len(rows), _RECORD.value), np.int64)
-        records[:, : TILE_START.value] = rows
-        records[: len(tiles), TILE_START.value :] = tiles
-        records[:, TILE_PAGES.value] = self._tables.data_ptr() + 4 * records[:, TILE_PAGES.value]
-        numbers = np.concatenate([(len(rows), len(tiles), records[:, POSITION.value].max()), records.ravel()])
+        self._tables = upload(columns.tables, self.numbers.device)
+        count, bounds = len(columns.tokens), columns.tile_starts(self._tile_rows)
+        records = np.zeros((count, _RECORD.value), np.int64)
+        records[:, TOKEN.value], records[:, POSITION.value] = columns.tokens, columns.positions
+        records[:, SLOT.value] = columns.slots(columns.tables)
+        tiles, starts = records[: len(bounds) - 1], bounds[:-1]
+        tiles[:, TILE_START.value], tiles[:, TILE_ROWS.value] = starts, bounds[1:] - starts
+        tiles[:, TILE_PAGES.value] = (
+            4 * columns.table_starts[starts].astype(np.int64) + self._tables.data_ptr()
+        )
+        numbers = np.concatenate([(count, len(tiles), columns.positions.max()), records.ravel()])
         self.numbers[: len(numbers)].copy_(torch.from_numpy(numbers), non_blocking=True)
-        return len(rows)
+        return count
