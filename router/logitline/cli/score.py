@@ -1,30 +1,36 @@
 """`logitline score`."""
 
 import asyncio
-import traceback
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from logitline.cli.client_options import DEFAULT_URL, ApiKey
-from logitline.errors import StartupError
+from logitline.cli.client_options import (
+    DEFAULT_URL,
+    ApiKey,
+    Delimiter,
+    InputFormat,
+    OwnConfig,
+    OwnModel,
+    RetrySeconds,
+    ServerUrl,
+    SkipRows,
+    check_one_place,
+    crashes_exit_with_2,
+)
+from logitline.tools.files.layout import Layout
 
 
 def score(
     source: Annotated[
-        Path, Argument(metavar="IN.jsonl", help="Rows with text, prompt and continuation, or messages.")
+        list[Path], Argument(metavar="IN...", help="JSONL, JSON, CSV, TSV or Parquet files, or - for stdin.")
     ],
     target: Annotated[Path, Argument(metavar="OUT.jsonl", help="Resumed if it was interrupted.")],
-    url: Annotated[
-        str | None, Option(help="Score on this logitline server.", show_default=DEFAULT_URL)
-    ] = None,
-    model: Annotated[str | None, Option(help="Load this model here instead of using a server.")] = None,
-    config: Annotated[
-        Path | None,
-        Option(metavar="FILE", help="Run the replicas of this TOML file instead of using a server."),
-    ] = None,
+    url: ServerUrl = None,
+    model: OwnModel = None,
+    config: OwnConfig = None,
     lora: Annotated[
         str | None,
         Option(
@@ -35,17 +41,15 @@ def score(
     temperature: Annotated[float, Option(min=1e-3, max=1e3, help="Divide the logits by this.")] = 1.0,
     field: Annotated[str, Option(help="The name of the field that is added to each row.")] = "logprobs",
     concurrency: Annotated[int, Option(min=1, help="Rows that are scored at once.")] = 32,
-    retry_seconds: Annotated[
-        float, Option(min=0, help="How long to wait for a busy or absent server.")
-    ] = 120,
+    retry_seconds: RetrySeconds = 120,
     api_key: ApiKey = None,
+    input_format: InputFormat = None,
+    delimiter: Delimiter = None,
+    skip_rows: SkipRows = 0,
 ) -> None:
     """Write per-token logprobs, their sum and the perplexity for each row. Exits with 1 if a row is bad."""
-    if url and (model or config):
-        raise StartupError(
-            "give either --url, to use a server, or --model or --config, to run the model here"
-        )
-    try:
+    check_one_place(url, model, config)
+    with crashes_exit_with_2():
         from logitline.tools.score.backends import embedded, remote
         from logitline.tools.score.output import Options
         from logitline.tools.score.run import score_file
@@ -54,12 +58,16 @@ def score(
             embedded(model, config, lora) if model or config else remote(url or DEFAULT_URL, api_key, lora)
         )
         options = Options(field=field, top_k=top_k, temperature=temperature)
+        layout = Layout(format=input_format, delimiter=delimiter, skip_rows=skip_rows)
         bad = asyncio.run(
-            score_file(source, target, backend, options, concurrency=concurrency, patience=retry_seconds)
+            score_file(
+                source,
+                target,
+                backend,
+                options,
+                concurrency=concurrency,
+                patience=retry_seconds,
+                layout=layout,
+            )
         )
-    except (StartupError, KeyboardInterrupt):
-        raise
-    except BaseException as error:  # Python would exit with 1, which says that the output is complete.
-        traceback.print_exc()
-        raise StartupError(f"stopped by {type(error).__name__}. Run the same command to resume.") from None
     raise typer.Exit(1 if bad else 0)

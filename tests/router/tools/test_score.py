@@ -216,7 +216,7 @@ def test_what_dooms_every_row_stops_the_run_at_once(job):
     job.assert_refused("max_top", "--top-k", 5000)
     job.source.write_bytes(CLEAN.decode().encode("utf-16"))
     job.assert_refused("UTF-16")
-    job.source.write_text(json.dumps(ROWS, indent=2))
+    job.source.write_text("[oops")
     job.assert_refused("JSON array")
     job.source.unlink()
     job.assert_refused("No such file")

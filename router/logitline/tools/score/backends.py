@@ -1,18 +1,14 @@
-"""The two places where rows can be scored. Both speak the dialect of /generate and raise RequestError."""
+"""What scoring asks of a server or an Engine, in the dialect of /generate."""
 
-import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any
 
-import msgspec
 from msgspec import Struct
 
-from logitline.tools.client import Client, connect
-
-if TYPE_CHECKING:
-    from logitline.engine import Engine
+from logitline.tools.backends import Poster, start_engine
+from logitline.tools.client import connect
 
 
 class Meta(Struct):
@@ -29,52 +25,27 @@ class _Tokens(Struct):
     tokens: list[int]
 
 
-class Backend(Protocol):
-    async def tokenize(self, **fields: Any) -> list[int]: ...
-
-    async def generate(self, **fields: Any) -> Meta: ...
-
-
-class _Remote:
-    def __init__(self, client: Client, adapter: str | None) -> None:
-        self._client = client
+class Backend:
+    def __init__(self, poster: Poster, adapter: str | None = None) -> None:
+        self._poster = poster
         self._choice = {"lora_path": adapter} if adapter else {}
 
     async def tokenize(self, **fields: Any) -> list[int]:
-        return (await self._client.post("/tokenize", fields, _Tokens)).tokens
+        return (await self._poster.post("/tokenize", fields, _Tokens)).tokens
 
     async def generate(self, **fields: Any) -> Meta:
-        return (await self._client.post("/generate", fields | self._choice, _Generated)).meta_info
-
-
-class _Embedded:
-    def __init__(self, engine: "Engine", adapter: str | None) -> None:
-        self._engine = engine
-        self._adapter = adapter
-
-    async def tokenize(self, **fields: Any) -> list[int]:
-        return await asyncio.to_thread(self._engine.tokenize, **fields)
-
-    async def generate(self, **fields: Any) -> Meta:
-        reply = await self._engine.async_generate(**fields, lora_path=self._adapter)
-        return msgspec.convert(reply, _Generated).meta_info
+        return (await self._poster.post("/generate", fields | self._choice, _Generated)).meta_info
 
 
 @asynccontextmanager
 async def remote(url: str, api_key: str | None, adapter: str | None = None) -> AsyncIterator[Backend]:
     async with connect(url, api_key) as client:
-        yield _Remote(client, adapter)
+        yield Backend(client, adapter)
 
 
 @asynccontextmanager
 async def embedded(
     model: str | None, config: Path | None, adapter: str | None = None
 ) -> AsyncIterator[Backend]:
-    """`adapter` is a name of the config's, or else a folder."""
-    from logitline.config import load_config
-    from logitline.engine import Engine
-
-    named = load_config(config).lora if config else {}
-    lora = {adapter: adapter} if adapter and adapter not in named else {}
-    with Engine(model_path=model, config=config, lora=lora) as engine:
-        yield _Embedded(engine, adapter)
+    async with start_engine(model, config, adapter) as engine:
+        yield Backend(engine, adapter)

@@ -1,18 +1,14 @@
 """One line of the input, and the line of output that it becomes. No I/O."""
 
-import json
 import math
-from collections.abc import Iterable, Iterator
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
+from logitline.tools.files.records import BadRow, Record
+
 _FORMS = "a row needs `text`, `prompt` with `continuation`, or `messages`"
-
-
-class BadRow(Exception):
-    """This row cannot be scored, now or on another try."""
 
 
 # The optional fields are those of /tokenize.
@@ -76,15 +72,15 @@ def perplexity(logprobs: list[float]) -> float | None:
 class Row:
     """A row's own text is copied and never written anew, so every field stays as it was, to the digit."""
 
-    def __init__(self, number: int, line: str, field: str) -> None:
-        self.number = number
-        data = line.encode(errors="surrogateescape")
-        self.size = len(data) + 1
+    def __init__(self, record: Record, field: str) -> None:
+        self.record = record
+        self.number = record.number
+        data = record.text.encode(errors="surrogateescape")
         self._document: dict[str, Any] = {}
         self._unusable = ""
         key = msgspec.json.encode(field)
         try:
-            self._document = _read_object(line, field)
+            self._document = _read_object(record, field)
         except BadRow as error:
             self._unusable = str(error)
             quoted = msgspec.json.encode(data.decode(errors="replace"))
@@ -131,24 +127,8 @@ class Row:
         return self.opening + msgspec.json.encode(result)[1:] + b"}\n"
 
 
-def read_rows(lines: Iterable[str], field: str) -> Iterator[Row]:
-    for number, line in enumerate(lines, 1):
-        # Files that were joined with cat have a byte-order mark wherever one of them began.
-        if stripped := line.removeprefix("\ufeff").strip():
-            yield Row(number, stripped, field)
-
-
-def _read_object(line: str, field: str) -> dict[str, Any]:
-    try:
-        line.encode()
-        # Not msgspec: Python and pandas write NaN into fields that we only have to keep.
-        document = json.loads(line)
-    except UnicodeEncodeError:
-        raise BadRow("the line is not UTF-8: save the file as UTF-8") from None
-    except json.JSONDecodeError as error:
-        raise BadRow(f"the line is not JSON: {error.msg} (column {error.colno})") from None
-    except (ValueError, RecursionError):
-        raise BadRow("the line has too long a number or too deep a nesting") from None
+def _read_object(record: Record, field: str) -> dict[str, Any]:
+    document = record.value()
     if not isinstance(document, dict):
         raise BadRow(
             f"the line is not a JSON object: each row must be one, on a line of its own, and {_FORMS}"

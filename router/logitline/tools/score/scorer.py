@@ -1,23 +1,22 @@
 """From one row's task to its logprobs."""
 
-import asyncio
 import math
-import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, TypeVar
 
 from logitline.errors import REPLICA_FAILURE, RequestError, StartupError
-from logitline.tools.client import UNREACHABLE, describe
+from logitline.tools.client import describe
+from logitline.tools.files.records import BadRow
+from logitline.tools.patience import Patience
 from logitline.tools.score.backends import Backend, Meta
 from logitline.tools.score.output import Options, Output, Provenance
-from logitline.tools.score.rows import BadRow, Failed, Row, Scored, perplexity
+from logitline.tools.score.rows import Failed, Row, Scored, perplexity
 from logitline.tools.score.tokens import can_sanitize, tokenize
 
 Result = TypeVar("Result")
 
 _ROW_AT_FAULT = (400, 413)
-_PASSING = (429, 502, 503, 504)
 
 
 class Scorer:
@@ -29,9 +28,8 @@ class Scorer:
         self.fingerprint = ""
         self._backend = backend
         self._options = options
-        self._patience = patience
+        self._patience = Patience(patience, say)
         self._say = say
-        self._waiting = False
         self._with_options = True
         self._sanitize: bool | None = None
 
@@ -55,22 +53,18 @@ class Scorer:
 
     async def score(self, row: Row) -> Scored | Failed | None:
         """None if replicas died under it, which may be another row's doing: see `score_alone`."""
-        deadline = None
-        while True:
-            try:
-                return await self._score(row)
-            except BadRow as error:
-                return Failed(str(error))
-            except RequestError as error:
-                if error.status in _ROW_AT_FAULT:
-                    return Failed(error.message)
-                if error.code == REPLICA_FAILURE:
-                    return None
-                deadline = deadline or time.monotonic() + self._patience
-                if not await self._wait(error, deadline):
-                    raise StartupError(
-                        f"stopped at line {row.number}: {describe(error)}. Run the same command to resume."
-                    ) from None
+        try:
+            return await self._patience.for_row(partial(self._score, row))
+        except BadRow as error:
+            return Failed(str(error))
+        except RequestError as error:
+            if error.status in _ROW_AT_FAULT:
+                return Failed(error.message)
+            if error.code == REPLICA_FAILURE:
+                return None
+            raise StartupError(
+                f"stopped at line {row.number}: {describe(error)}. Run the same command to resume."
+            ) from None
 
     async def score_alone(self, row: Row) -> Scored | Failed:
         """Call it when no other row is open."""
@@ -95,25 +89,7 @@ class Scorer:
         return (start, ids[start:]) == (result.get("start"), result["token_ids"])
 
     async def _insist(self, call: Callable[[], Awaitable[Result]]) -> Result:
-        deadline = time.monotonic() + self._patience
-        while True:
-            try:
-                return await call()
-            except RequestError as error:
-                if error.code == UNREACHABLE or not await self._wait(error, deadline):
-                    raise StartupError(f"cannot score: {describe(error)}") from None
-
-    async def _wait(self, error: RequestError, deadline: float) -> bool:
-        """Whether to try again."""
-        left = deadline - time.monotonic()
-        if error.status not in _PASSING or left <= 0:
-            return False
-        if not self._waiting:
-            self._waiting = True
-            self._say(f"retrying for up to {self._patience:g} s: {describe(error)}")
-        # Each pause is as long as all before it.
-        await asyncio.sleep(min(max(self._patience - left, 0.1), 5.0, left))
-        return True
+        return await self._patience.at_start("score", call)
 
     async def _score(self, row: Row) -> Scored:
         ids, start = await self._tokenize(row)

@@ -5,8 +5,9 @@ from typing import Any
 from msgspec.structs import asdict
 
 from logitline.errors import RequestError
+from logitline.tools.files.records import BadRow
 from logitline.tools.score.backends import Backend
-from logitline.tools.score.rows import BadRow, Chat, Continuation, Task, Text
+from logitline.tools.score.rows import Chat, Continuation, Task, Text
 
 SANITIZE = "sanitize_control_tokens"
 

@@ -1,0 +1,60 @@
+"""The two places where a command's requests can run: a server, or an Engine in this process."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+
+import msgspec
+
+from logitline.errors import RequestError
+from logitline.tools.client import connect
+
+if TYPE_CHECKING:
+    from logitline.engine import Engine
+
+Shape = TypeVar("Shape")
+
+
+class Poster(Protocol):
+    async def post(self, path: str, body: Any, shape: type[Shape]) -> Shape:
+        """The reply of that route, or a RequestError."""
+
+
+class Embedded:
+    """An Engine behind the routes of a server."""
+
+    def __init__(self, engine: "Engine") -> None:
+        self.engine = engine
+
+    async def post(self, path: str, body: Any, shape: type[Shape]) -> Shape:
+        match path:
+            case "/generate":
+                reply = await self.engine.async_generate(**body)
+            case "/tokenize":
+                reply = {"tokens": await asyncio.to_thread(self.engine.tokenize, **body)}
+            case _:
+                raise RequestError(f"An embedded engine has no {path}.", status=404)
+        return msgspec.convert(reply, shape)
+
+
+@asynccontextmanager
+async def start_engine(
+    model: str | None, config: Path | None, *adapters: str | None
+) -> AsyncIterator[Embedded]:
+    """An adapter is a name of the config's, or else a folder, which is loaded under its path as its name."""
+    from logitline.config import load_config
+    from logitline.engine import Engine
+
+    named = load_config(config).lora if config else {}
+    lora = {adapter: adapter for adapter in adapters if adapter and adapter not in named}
+    with Engine(model_path=model, config=config, lora=lora) as engine:
+        yield Embedded(engine)
+
+
+def open_backend(
+    url: str, api_key: str | None, model: str | None, config: Path | None, *adapters: str | None
+) -> AbstractAsyncContextManager[Poster]:
+    """An Engine if there is a model or a config, and otherwise the server. Nothing starts before entry."""
+    return start_engine(model, config, *adapters) if model or config else connect(url, api_key)
