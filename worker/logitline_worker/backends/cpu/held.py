@@ -24,7 +24,7 @@ from logitline_worker.backends.cpu.simd import (
 from logitline_worker.backends.cpu.tile import PANEL
 
 HELD_ROWS = 8 if WIDE_REGISTERS else 1
-STREAM_AHEAD = 2048  # bytes from a read to its prefetch
+STREAM_AHEAD = 8192  # bytes from a read to its prefetch
 
 Pair = tuple[Vec, Vec]  # one input's weights for a panel's low and high outputs
 

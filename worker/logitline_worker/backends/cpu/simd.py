@@ -6,6 +6,7 @@ a kernel's bits do not depend on the instruction set.
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -90,9 +91,10 @@ def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
     return call_llvm(builder, "llvm.fma.v16f32", FLOATS.llvm, a, b, c)
 
 
-def emit_prefetch(builder: Any, address: Any) -> None:
+def emit_prefetch(builder: Any, address: Any, *, near: bool = False) -> None:
+    """Into the L2 cache, which can wait for several times as many lines at once as the `near` one."""
     pointer = builder.inttoptr(address, cgutils.voidptr_t)
-    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
+    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3 if near else 2), I32(1))
 
 
 def _as_vectors(context: Any, builder: Any, kinds: Any, values: Any, vector: VectorType) -> list[Any]:
@@ -174,6 +176,9 @@ int64s = _pointer_to(types.int64, I64)
 int16s = _pointer_to(types.int16, ir.IntType(16))
 uint16s = _pointer_to(types.uint16, ir.IntType(16))
 
+prefetch = _unary(types.int64, types.void, emit_prefetch)
+prefetch_near = _unary(types.int64, types.void, partial(emit_prefetch, near=True))
+
 splat = _unary(types.float32, FLOATS, emit_splat)
 bits_of = _unary(FLOATS, INTS, lambda b, vector: b.bitcast(vector, INTS.llvm))
 from_bits = _unary(INTS, FLOATS, lambda b, vector: b.bitcast(vector, FLOATS.llvm))
@@ -235,11 +240,6 @@ def load(context: Any, pointer: Any) -> Any:
 @instruction
 def store(context: Any, pointer: Any, vector: Any) -> Any:
     return types.void(pointer, vector), lambda _, builder, __, values: emit_store(builder, *values)
-
-
-@instruction
-def prefetch(context: Any, address: Any) -> Any:
-    return types.void(types.int64), lambda _, builder, __, values: emit_prefetch(builder, values[0])
 
 
 @instruction

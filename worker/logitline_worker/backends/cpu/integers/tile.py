@@ -89,9 +89,13 @@ def _emit_pass(scheme: Scheme, height: int, width: int, streams: bool, builder: 
     x, start, other, out = (builder.inttoptr(each, _BYTES) for each in (x, start, other, out))
     turn = PREFETCH_STEPS if not streams else 4 if height > 2 and scheme.bits % 4 == 0 else 16
     fetched = cgutils.alloca_once_value(builder, I64(0))
+    if streams:  # each turn asks for as much as it reads: a whole block's lines at once would stall it
+        size, first = block_bytes(scheme) * 2 * turn // scheme.block, builder.ptrtoint(start, I64)
+        ahead = [builder.add(first, I64(STREAM_AHEAD + line)) for line in range(0, size, CACHE_LINE)]
+        ahead_step = I64(size)
 
     def prefetch() -> None:
-        for address in ahead[:width]:
+        for address in ahead if streams else ahead[:width]:
             emit_prefetch(builder, builder.add(address, builder.load(fetched)))
         builder.store(builder.add(builder.load(fetched), ahead_step), fetched)
 
@@ -104,8 +108,6 @@ def _emit_pass(scheme: Scheme, height: int, width: int, streams: bool, builder: 
         )
         rows = [builder.gep(own, [I64(row * CHUNK_BYTES)]) for row in range(height)]
         starts = [_past(builder, each, loop.index, block_bytes(scheme)) for each in (start, other)[:width]]
-        for line in range(0, block_bytes(scheme) * streams, CACHE_LINE):
-            emit_prefetch(builder, builder.add(builder.ptrtoint(starts[0], I64), I64(STREAM_AHEAD + line)))
         sums = _emit_sums(builder, scheme, rows, starts, turn, prefetch)
         factors = [Block(builder, scheme, each, other, loop.index).factors() for each in starts]
         _emit_scaling(

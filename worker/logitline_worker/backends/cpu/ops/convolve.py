@@ -19,7 +19,7 @@ from logitline_worker.backends.cpu.simd import (
     int32s,
     int64s,
     load,
-    prefetch,
+    prefetch_near,
     splat,
     store,
 )
@@ -59,8 +59,8 @@ def convolve(job: Record, rows: Record, item: int, scratch: Pointer) -> None:
         out = floats(job.out) + (first + step) * job.out_stride + column
         next_x, next_out = x + (step + 1) * job.x_stride, out + job.out_stride
         for index in range(0, width, LANES):
-            prefetch(address_of(next_x + index))
-            prefetch(address_of(next_out + index))
+            prefetch_near(address_of(next_x + index))
+            prefetch_near(address_of(next_out + index))
             total = splat(0.0)
             for tap in range(length):
                 total = fma(load(floats(inputs[tap]) + index), load(taps + tap * taps_stride + index), total)

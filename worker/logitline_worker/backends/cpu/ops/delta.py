@@ -30,7 +30,7 @@ from logitline_worker.backends.cpu.simd import (
     int64,
     lane_sum,
     load,
-    prefetch,
+    prefetch_near,
     routine,
     splat,
     store,
@@ -109,8 +109,8 @@ def _update(
         query, next_key = key + LANES, key + _PAIR
         for index in range(0, LANES, 2):
             if cold:
-                prefetch(address_of(source + (size + index) * LANES))
-                prefetch(address_of(source + (size + index + 1) * LANES))
+                prefetch_near(address_of(source + (size + index) * LANES))
+                prefetch_near(address_of(source + (size + index + 1) * LANES))
             state = _update_row(source, target, index, key, decay, change)
             out_even, even = fma(query[index], state, out_even), fma(next_key[index], state, even)
             state = _update_row(source, target, index + 1, key, decay, change)
@@ -133,10 +133,10 @@ def _advance(
         for step in range(count):
             if count == _RUN:  # The next run's rows lie too far apart for the processor to guess.
                 later = row + _RUN + step
-                prefetch(job.keys + 4 * (later * job.keys_stride + key_column + column))
-                prefetch(job.queries + 4 * (later * job.queries_stride + key_column + column))
-                prefetch(address_of(values + _RUN * job.values_stride))
-                prefetch(address_of(out + _RUN * job.out_stride))
+                prefetch_near(job.keys + 4 * (later * job.keys_stride + key_column + column))
+                prefetch_near(job.queries + 4 * (later * job.queries_stride + key_column + column))
+                prefetch_near(address_of(values + _RUN * job.values_stride))
+                prefetch_near(address_of(out + _RUN * job.out_stride))
             decay = splat(run[step])
             change = fma(fma(recalled, -run[step], load(values)), run[_RUN + step], _FLOOR)
             if step:

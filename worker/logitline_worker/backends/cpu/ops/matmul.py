@@ -47,6 +47,7 @@ from logitline_worker.backends.cpu.simd import (
     int64s,
     load,
     prefetch,
+    prefetch_near,
     routine,
     store,
 )
@@ -184,8 +185,8 @@ def prefetch_outputs(job: Record, panel: int, first: int, count: int) -> None:
     width = LANES if job.gated else PANEL
     out = floats(job.out) + first * job.out_stride + panel * width
     for row in range(count):
-        prefetch(address_of(out + row * job.out_stride))
-        prefetch(address_of(out + row * job.out_stride + (width - 1)))
+        prefetch_near(address_of(out + row * job.out_stride))
+        prefetch_near(address_of(out + row * job.out_stride + (width - 1)))
 
 
 def matmul(job: Record, rows: Record, item: int, scratch: Pointer) -> None:
