@@ -31,6 +31,7 @@ from logitline_worker.backends.cpu.simd import (
     emit_prefetch,
     emit_splat,
     emit_store,
+    inline,
     instruction,
     routine,
 )
@@ -154,6 +155,13 @@ _tile = _tile_with((1, _LONG_TURN), _emit_plain_prefetch)
 _listing_tile = _tile_with((_LONG_TURN,), _emit_listed_prefetch)
 
 
+@inline
+def tile_of(rows: int, tiles: int, number: int) -> tuple[int, int]:
+    """Its first row and its height. Heights are even, since a last tile of one row would wait on its FMAs."""
+    lowest, taller = divmod(rows, tiles)
+    return number * lowest + min(number, taller), lowest + (number < taller)
+
+
 @routine
 def multiply(
     rows: int,
@@ -174,12 +182,11 @@ def multiply(
     turn = _LONG_TURN if sparse else 1
     prefetches = 2 * depth // turn  # in one tile
     ahead_step = -(-ahead_bytes // (tiles * prefetches))
-    # Even heights, because a last tile of one row would wait on its own FMAs.
-    lowest, taller = divmod(rows, tiles)
     for tile in range(tiles):
-        height = lowest + (tile < taller)
-        _tile(height, turn, a, a_stride, b, depth, c, c_stride, fresh, ahead, ahead_step)
-        a, c, ahead = a + height * a_stride, c + height * c_stride, ahead + prefetches * ahead_step
+        row, height = tile_of(rows, tiles, tile)
+        own, out = a + row * a_stride, c + row * c_stride
+        _tile(height, turn, own, a_stride, b, depth, out, c_stride, fresh, ahead, ahead_step)
+        ahead += prefetches * ahead_step
 
 
 @routine
@@ -198,8 +205,8 @@ def multiply_listing(
     tiles, prefetches = (rows + TILE_ROWS - 1) // TILE_ROWS, 2 * depth // _LONG_TURN
     place = address_of(listed) // 8 << _FRACTION
     step = min((count << _FRACTION) // (tiles * prefetches), 1 << _FRACTION)
-    lowest, taller = divmod(rows, tiles)
     for tile in range(tiles):
-        height = lowest + (tile < taller)
-        _listing_tile(height, _LONG_TURN, a, a_stride, b, depth, c, PANEL, fresh, place, step)
-        a, c, place = a + height * a_stride, c + height * PANEL, place + prefetches * step
+        row, height = tile_of(rows, tiles, tile)
+        own, out = a + row * a_stride, c + row * PANEL
+        _listing_tile(height, _LONG_TURN, own, a_stride, b, depth, out, PANEL, fresh, place, step)
+        place += prefetches * step

@@ -34,13 +34,15 @@ from logitline_worker.backends.cpu.simd import (
     splat,
     store,
 )
-from logitline_worker.backends.cpu.tile import PANEL
+from logitline_worker.backends.cpu.tile import PANEL, tile_of
 
 # `tiled` is the place in TILED of the form in which tiles take these strips.
 INTEGERS = job_type("kernel strips tiled", x=ROUNDING)
 _BLOCK_BYTES = tuple(map(block_bytes, TILED))
 _STORED = len(TILED) - 1
-_UNPACKED_BYTES = 2 * CHUNK * LANES + 2048  # of one strip
+_LONGEST_CHUNK = CHUNK + CHUNK // 4
+_UNPACKED_BYTES = 2 * _LONGEST_CHUNK * LANES + 2048  # of one strip
+_STREAM_PASSES = 2  # so few cannot repay writing a strip's codes out
 
 
 @inline
@@ -64,23 +66,37 @@ def _unpack(strip: Record, first: int, count: int, out: int, stride: int) -> Non
     unpack(strip.scheme, (strip.blocks, strip.runs, first, count, out, stride))
 
 
+@inline
+def _depth(left: int, block: int) -> int:
+    """A chunk of so many blocks. It takes along a short rest, which could not prefetch all of the next."""
+    return left if left * block <= _LONGEST_CHUNK else CHUNK // block
+
+
+@inline
+def _stream_strips(job: Record, panel: int, x: int, count: int, blocks: int, out: int) -> None:
+    passes = -(-count // STREAM_ROWS)
+    for half in range(2):
+        strip = record_at(job.strips, 2 * panel + half, STRIP)
+        for number in range(passes):
+            row, height = tile_of(count, passes, number)
+            own, target = x + row * CHUNK_BYTES, out + 4 * (PANEL * row + LANES * half)
+            arguments = own, job.x.data_stride, strip.blocks, strip.runs, blocks, target, int64(0)
+            stream(strip.scheme * STREAM_ROWS + height - 1, arguments)
+
+
 def sum_strips(job: Record, panel: int, first: int, count: int, sums: Pointer, scratch: Pointer) -> None:
     """Of `count` rows from `first` on, into sums[count, 32]."""
     for index in range(0, count * PANEL, LANES):
         store(sums + index, splat(0.0))
     block, stride, out = job.x.block, job.x.data_stride, address_of(sums)
     x, blocks = job.x.data + first * CHUNK_BYTES, -(-job.x.width // block)
-    if count <= STREAM_ROWS:
-        for half in range(2):
-            strip = record_at(job.strips, 2 * panel + half, STRIP)
-            arguments = x, stride, strip.blocks, strip.runs, blocks, out + 4 * LANES * half, int64(0)
-            stream(strip.scheme * STREAM_ROWS + count - 1, arguments)
+    if count <= _STREAM_PASSES * STREAM_ROWS:
+        _stream_strips(job, panel, x, count, blocks, out)
         return
-    tiles, size = -(-count // TILE_ROWS), _BLOCK_BYTES[job.tiled]
-    lowest, taller = divmod(count, tiles)
+    tiles, size, start = -(-count // TILE_ROWS), _BLOCK_BYTES[job.tiled], int64(0)
     low, high = record_at(job.strips, 2 * panel, STRIP), record_at(job.strips, 2 * panel + 1, STRIP)
-    for start in range(0, blocks, CHUNK // block):
-        depth = min(CHUNK // block, blocks - start)
+    while start < blocks:
+        depth = _depth(blocks - start, block)
         b0, b1 = low.blocks + start * size, high.blocks + start * size
         if job.tiled != _STORED:
             b0, b1 = address_of(scratch), address_of(scratch) + _UNPACKED_BYTES
@@ -92,17 +108,17 @@ def sum_strips(job: Record, panel: int, first: int, count: int, sums: Pointer, s
             _following(job, 2 * panel + 1, start + depth, blocks),
         )
         turns = depth * block // (2 * PREFETCH_STEPS)
-        following = min(CHUNK // block, blocks - (start + depth) % blocks)
-        step, row = -(-following * high.block_bytes // (tiles * turns)), 0
+        following = _depth(blocks - (start + depth) % blocks, block)
+        step = -(-following * high.block_bytes // (tiles * turns))
         for number in range(tiles):
-            height = lowest + (number < taller)
+            row, height = tile_of(count, tiles, number)
             own = x + row * CHUNK_BYTES + start * block // CHUNK * stride
             case, target = job.tiled * TILE_ROWS + height - 1, out + 4 * PANEL * row
             _tile(case, (own, stride, b0, b1, depth, target, ahead0, ahead1, step))
             if STRIPS_AT_ONCE == 1:
                 _tile(case, (own, stride, b1, b1, depth, target + 4 * LANES, ahead1, ahead1, step))
             ahead0, ahead1 = ahead0 + turns * step, ahead1 + turns * step
-            row += height
+        start += depth
 
 
 def look_up_strips(job: Record, rows: Record, item: int, scratch: Pointer) -> None:

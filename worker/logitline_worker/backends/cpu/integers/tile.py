@@ -33,7 +33,7 @@ from logitline_worker.backends.cpu.simd import (
 from logitline_worker.backends.cpu.tile import PANEL
 from logitline_worker.graph.quantized import Scheme
 
-# The sums must stay in registers. So few rows as STREAM_ROWS cannot repay writing a strip's codes out.
+# The sums must stay in registers, in a stream also beside the codes that it unpacks on the way.
 TILE_ROWS, STRIPS_AT_ONCE = (8, 2) if WIDE_REGISTERS else (6, 1)
 STREAM_ROWS = 8 if WIDE_REGISTERS else 4
 TILED = [*UNPACKED, ROUNDED]
