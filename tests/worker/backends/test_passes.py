@@ -47,5 +47,5 @@ def test_a_kernel_gets_each_argument_by_name_and_none_may_be_missing():
     assert pack(kind, scale=0.5, count=2, x=rows).item() == (rows.ctypes.data, 8, 2, 0.5)
     with pytest.raises(TypeError, match="count"):
         pack(kind, scale=0.5, x=rows)
-    with pytest.raises(KeyError, match="size"):
+    with pytest.raises(TypeError, match="size"):
         pack(kind, scale=0.5, count=2, x=rows, size=1)

@@ -131,6 +131,14 @@ def _weigh(scores: Pointer, start: int, end: int, state: Pointer, gathered: Poin
     store(state, sums)
 
 
+@inline
+def _first_keys_after(job: Record, rows: Record, row: int, head: int) -> int:
+    """Those of the next row, which is the next item's wherever a tile is one generating row."""
+    following = (row + 1) % rows.count
+    earliest = _visible(job, int32s(rows.positions)[following], 0)[0]
+    return _page(job, rows, following, head, earliest, _KEYS)
+
+
 @routine
 def _gather(
     job: Record,
@@ -151,8 +159,11 @@ def _gather(
         depth = min(PAGE_SIZE - offset, end - start)
         values = floats(_page(job, rows, row, head, start, _VALUES)) + offset * PANEL
         # The next page's values, or after a block's last page the keys that open the next block.
-        following = min(start - offset + PAGE_SIZE, last)
-        ahead = _page(job, rows, row, head, following, _VALUES if following % _BLOCK else _KEYS)
+        following = start - offset + PAGE_SIZE
+        if following <= last:
+            ahead = _page(job, rows, row, head, following, _VALUES if following % _BLOCK else _KEYS)
+        else:
+            ahead = _first_keys_after(job, rows, row, head)
         for column in range(0, width, PANEL):
             panel = column * PAGE_SIZE
             multiply(

@@ -27,21 +27,24 @@ def pack(kind: np.dtype[Any], /, **arguments: Any) -> NDArray[Any]:
 
     An array stands for its address, and None for 0. Where the record has NAME_stride, that is the array's.
     """
-    record, unset = np.zeros(1, kind), set(kind.names or ())
+    return np.array([_fields(kind, arguments)], kind)
+
+
+def _fields(kind: np.dtype[Any], arguments: dict[str, Any]) -> tuple[Any, ...]:
+    names, given = kind.names or (), {}
     for name, value in arguments.items():
-        unset.remove(name)
-        stride = f"{name}_stride"
-        if value is None and kind[name].names:  # a whole record of zeros
-            continue
+        stride = None
         if isinstance(value, dict):
-            value = pack(kind[name], **value)
-        elif isinstance(value, Tensor | np.ndarray | None):
-            array = value.numpy() if isinstance(value, Tensor) else value
-            value = 0 if array is None else array.ctypes.data
-            if stride in unset and stride not in arguments:
-                record[stride] = 0 if array is None else array.strides[0] // array.itemsize
-                unset.remove(stride)
-        record[name] = value
-    if unset:
-        raise TypeError(f"a kernel's arguments lack {', '.join(sorted(unset))}")
-    return record
+            value = _fields(kind[name], value)
+        elif isinstance(value, np.ndarray):
+            value, stride = value.ctypes.data, value.strides[0] // value.itemsize
+        elif isinstance(value, Tensor):
+            value, stride = value.data_ptr(), value.stride(0)
+        elif value is None:  # which NumPy spreads over a whole record
+            value = stride = 0
+        given[name] = value
+        if stride is not None and f"{name}_stride" in names:
+            given.setdefault(f"{name}_stride", stride)
+    if wrong := given.keys() ^ names:
+        raise TypeError(f"a kernel's arguments lack, or should not have, {', '.join(sorted(wrong))}")
+    return tuple(given[name] for name in names)
