@@ -208,6 +208,16 @@ def test_a_decision_computes_its_input_once(sdk):
     assert usage.input_tokens - usage.input_tokens_details.cached_tokens < usage.input_tokens / 2
 
 
+def test_a_debiased_decision_computes_its_input_once_for_all_orders(api):
+    text = "A shepherd near Lima counted her llamas twice on every morning. " * 8
+    cities = [{"value": name} for name in ("Oslo", "Lima", "Rome")]
+    question = {"type": "choice", "instructions": "Where is she?", "choices": cities}
+    reply = api.ok("/v1/decisions", {"input": text, "questions": [question], "debias": True})
+    computed = reply["usage"]["input_tokens"] - reply["usage"]["input_tokens_details"]["cached_tokens"]
+    assert reply["answers"][0]["choice"] == "Lima"
+    assert computed < 2 * len(api.ids(text)) + 30  # the template's own tokens
+
+
 def test_an_engine_in_a_plain_script_gives_the_servers_bits_beside_a_processor(api, tmp_path):
     sampling = {"max_new_tokens": 8, "sampling_seed": 3, "temperature": 0.7}
     script = tmp_path / "script.py"

@@ -1,6 +1,5 @@
-"""The body of /v1/decisions, and the prompt and labels that each question becomes."""
+"""The body of /v1/decisions, and the prompts and labels that each question becomes."""
 
-from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -66,6 +65,8 @@ Question = Predicate | ChoiceQuestion | ScoreQuestion
 class DecisionBody(Strict, kw_only=True):
     input: str | Annotated[list[InputMessage], Meta(min_length=1)]
     questions: Annotated[list[Question], Meta(min_length=1, max_length=400)]
+    debias: bool | None = None  # None leaves it to the config
+    chat_template_kwargs: dict[str, Any] | None = None
     cache_salt: Name = ""
     sanitize_control_tokens: bool = True
     model: str | None = None
@@ -94,41 +95,54 @@ def conversation(source: str | list[InputMessage]) -> list[dict[str, str]]:
     return [{"role": message.role, "content": _text(message.content)} for message in source]
 
 
+class Wording:
+    """A question as the model reads it, once for each order in which its options are shown.
+
+    Debiased, the options are sorted, so that nothing is left of the client's order. They are then rotated,
+    so that each stands in each place once.
+    """
+
+    def __init__(self, question: Question, debias: bool) -> None:
+        texts = label_texts(question)
+        places = range(len(texts))
+        self.places = sorted(places, key=texts.__getitem__) if debias else places  # in the question
+        self.labels = [texts[place] for place in self.places]
+        self.orders = len(texts) if debias else 1
+        self._instructions = _text(question.instructions)
+        self._is_predicate = isinstance(question, Predicate)
+        self._entries = self.labels
+        if not isinstance(question, Predicate):
+            options = question.choices if isinstance(question, ChoiceQuestion) else question.levels
+            self._entries = [
+                f"- {label}: {options[place].description}" if options[place].description else f"- {label}"
+                for label, place in zip(self.labels, self.places, strict=True)
+            ]
+
+    def text(self, order: int = 0) -> str:
+        entries = self._entries[order:] + self._entries[:order]
+        if self._is_predicate:
+            return f"{self._instructions}\nAnswer {' or '.join(entries)}."
+        return "\n".join([self._instructions, *entries, "Answer with exactly one of these options."])
+
+
 def question_prompt(
-    tokenizer: Tokenizer, messages: list[dict[str, str]], question: Question, marked: bool
+    tokenizer: Tokenizer, messages: list[dict[str, str]], asked: str, variables: dict[str, Any], marked: bool
 ) -> str:
     """The input comes first, so that all its questions share that prefix."""
-    asked = wording(question)
     if not tokenizer.has_chat_template:
+        if variables:
+            raise RequestError("This model has no chat template.", param="chat_template_kwargs")
         text = "\n\n".join([*(message["content"] for message in messages), f"{asked}\nAnswer:"])
         return tokenizer.control.marked(text) if marked else text
     if messages[-1]["role"] == "user":
         messages, asked = messages[:-1], f"{messages[-1]['content']}\n\n{asked}"
-    try:
-        # A reasoning model would otherwise open its reply with a thought, not a label.
-        text = tokenizer.render_chat(
-            [*messages, {"role": "user", "content": asked}],
-            variables={"enable_thinking": False},
-            marked=marked,
-        )
-    except RequestError as error:
-        raise RequestError(error.message, param="input") from None
+    # A reasoning model would otherwise open its reply with a thought, not a label.
+    variables = {"enable_thinking": False} | variables
+    text = tokenizer.render_chat(
+        [*messages, {"role": "user", "content": asked}], variables=variables, marked=marked
+    )
     regions = tokenizer.regions
     return text + regions.format.answer_lead(regions.written(text)) if regions else text
-
-
-def wording(question: Question) -> str:
-    instructions = _text(question.instructions)
-    if isinstance(question, Predicate):
-        return f"{instructions}\nAnswer Yes or No."
-    options: Sequence[Option | Level] = (
-        question.choices if isinstance(question, ChoiceQuestion) else question.levels
-    )
-    lines = (
-        f"- {label}: {option.description}" if option.description else f"- {label}"
-        for label, option in zip(label_texts(question), options, strict=True)
-    )
-    return "\n".join([instructions, *lines, "Answer with exactly one of these options."])
 
 
 def _text(content: Content) -> str:

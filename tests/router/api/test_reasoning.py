@@ -1,7 +1,7 @@
 import pytest
 
 from logitline.core.tokenizer import load_tokenizer
-from logitline.dialects.decisions_body import Predicate, question_prompt
+from logitline.dialects.decisions_body import question_prompt
 from tests.support.agent import ASK, TEMPLATE, write_agent_model
 from tests.support.api import CHAT, HELLO
 
@@ -57,5 +57,5 @@ def test_effort_and_the_pinned_date_reach_the_template(agent, api):
 
 def test_a_decision_is_read_after_reasoning_that_the_template_opens(tmp_path):
     tokenizer = load_tokenizer(write_agent_model(tmp_path, TEMPLATE.replace("<think></think>", "<think>\n")))
-    prompt = question_prompt(tokenizer, ASK, Predicate(instructions="Well?"), True)
+    prompt = question_prompt(tokenizer, ASK, "Well?", {}, True)
     assert prompt.rpartition("assistant")[2].split() == ["<think>", "</think>"]
