@@ -11,12 +11,30 @@ import msgspec
 
 from logitline.core import Service
 from logitline.core.request import in_dialect
+from logitline.dialects.anthropic import MessagesCall
 from logitline.dialects.body import decode
 from logitline.dialects.call import Call
+from logitline.dialects.chat import ChatCall
+from logitline.dialects.completions import CompletionCall
+from logitline.dialects.decisions import DecisionCall
 from logitline.dialects.generate import GenerateCall
 from logitline.dialects.generate_body import GenerateBody
-from logitline.dialects.parts import to_builtins
+from logitline.dialects.parts import json_parts, to_builtins
+from logitline.dialects.responses import ResponsesCall
+from logitline.dialects.score import ScoreCall
+from logitline.dialects.tokens import TokensCall
 from logitline.errors import RequestError
+
+DIALECTS: dict[str, type[Call]] = {
+    "/v1/completions": CompletionCall,
+    "/v1/chat/completions": ChatCall,
+    "/v1/responses": ResponsesCall,
+    "/v1/messages": MessagesCall,
+    "/generate": GenerateCall,
+    "/inference/v1/generate": TokensCall,
+    "/v1/score": ScoreCall,
+    "/v1/decisions": DecisionCall,
+}
 
 # Prompts of one batch that are in the fleet at a time: enough to fill it, and within its queue's bounds.
 _WINDOW_REQUESTS = 512
@@ -46,6 +64,12 @@ async def complete(service: Service, call: Call) -> Any:
     with service.start(call.request) as serving:
         deltas = await serving.collect()
     return to_builtins(call.reply(deltas, serving))
+
+
+async def complete_as_json(service: Service, call: Call) -> bytes:
+    with service.start(call.request) as serving:
+        deltas = await serving.collect()
+    return b"".join(json_parts(call.reply(deltas, serving)))
 
 
 async def complete_all(service: Service, calls: list[GenerateCall], advance: Callable[[], None]) -> list[Any]:

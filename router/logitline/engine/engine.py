@@ -10,6 +10,8 @@ from datetime import date
 from pathlib import Path
 from typing import Any, Self
 
+import msgspec
+
 from logitline.config import Config
 from logitline.core.cancellation import in_thread
 from logitline.dialects import administration
@@ -25,7 +27,7 @@ from logitline.engine import calls
 from logitline.engine.runtime import Runtime
 from logitline.engine.settings import Adapters, Processors, adapter_paths, engine_config, processor_specs
 from logitline.engine.sglang_arguments import worker_keys
-from logitline.errors import StartupError
+from logitline.errors import RequestError, StartupError
 from logitline.progress import counting
 
 
@@ -138,6 +140,15 @@ class Engine:
     def decide(self, input: Any, questions: Any, **options: Any) -> Any:
         """Takes the fields of POST /v1/decisions, and gives its reply."""
         return self._complete(DecisionCall, {"input": input, "questions": questions, **options})
+
+    async def async_post(self, path: str, body: dict[str, Any]) -> Any:
+        """Takes the body of any route that runs the model, and gives the reply as the server does."""
+        if path not in calls.DIALECTS:
+            raise RequestError(f"`path` is one of {', '.join(calls.DIALECTS)}.", param="path", status=404)
+        call = await in_thread(self._read, calls.DIALECTS[path], body)
+        if call.stream:
+            raise RequestError("`stream`: This method gives whole replies.", param="stream")
+        return msgspec.json.decode(await self._runtime.run_async(calls.complete_as_json(self._service, call)))
 
     def tokenize(self, prompt: str | None = None, **options: Any) -> list[int]:
         """Takes the fields of POST /tokenize, and gives its `tokens`."""

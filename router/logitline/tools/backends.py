@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import msgspec
 
-from logitline.errors import RequestError
-from logitline.tools.client import connect
+from logitline.tools.client import SILENCE_SECONDS, connect
 
 if TYPE_CHECKING:
     from logitline.engine import Engine
@@ -29,13 +28,10 @@ class Embedded:
         self.engine = engine
 
     async def post(self, path: str, body: Any, shape: type[Shape]) -> Shape:
-        match path:
-            case "/generate":
-                reply = await self.engine.async_generate(**body)
-            case "/tokenize":
-                reply = {"tokens": await asyncio.to_thread(self.engine.tokenize, **body)}
-            case _:
-                raise RequestError(f"An embedded engine has no {path}.", status=404)
+        if path == "/tokenize":
+            reply = {"tokens": await asyncio.to_thread(self.engine.tokenize, **body)}
+        else:
+            reply = await self.engine.async_post(path, body)
         return msgspec.convert(reply, shape)
 
 
@@ -54,7 +50,12 @@ async def start_engine(
 
 
 def open_backend(
-    url: str, api_key: str | None, model: str | None, config: Path | None, *adapters: str | None
+    url: str,
+    api_key: str | None,
+    model: str | None,
+    config: Path | None,
+    *adapters: str | None,
+    silence: float | None = SILENCE_SECONDS,
 ) -> AbstractAsyncContextManager[Poster]:
     """An Engine if there is a model or a config, and otherwise the server. Nothing starts before entry."""
-    return start_engine(model, config, *adapters) if model or config else connect(url, api_key)
+    return start_engine(model, config, *adapters) if model or config else connect(url, api_key, silence)

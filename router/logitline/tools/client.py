@@ -14,9 +14,9 @@ from logitline.errors import RequestError, StartupError
 Shape = TypeVar("Shape")
 
 UNREACHABLE = "unreachable"
+SILENCE_SECONDS = 600
 
 _LONGEST_EVENT = 2**22
-_SILENCE_SECONDS = 600
 
 
 class _Model(Struct):
@@ -61,9 +61,11 @@ class Client:
                 if response.status != 200:
                     text = (await response.read()).decode(errors="replace")
                     error = _error_in(text)
-                    code = error.get("code") if isinstance(error, dict) else None
+                    detail = error if isinstance(error, dict) else {}
+                    code, param = detail.get("code"), detail.get("param")
                     raise RequestError(
                         error_message(error) or str(response.reason),
+                        param=param if isinstance(param, str) else None,
                         status=response.status,
                         code=code if isinstance(code, str) else None,
                     )
@@ -78,14 +80,16 @@ class Client:
 
 
 @asynccontextmanager
-async def connect(url: str, api_key: str | None = None) -> AsyncIterator[Client]:
+async def connect(
+    url: str, api_key: str | None = None, silence: float | None = SILENCE_SECONDS
+) -> AsyncIterator[Client]:
     headers = {"Content-Type": "application/json"}
     if api_key:
         headers["Authorization"] = f"Bearer {api_key}"
     async with aiohttp.ClientSession(
         # Some servers close a kept connection without saying so, which would fail the next request.
         connector=aiohttp.TCPConnector(limit=0, force_close=True),
-        timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=_SILENCE_SECONDS),
+        timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=silence),
         headers=headers,
         read_bufsize=_LONGEST_EVENT,
     ) as session:
