@@ -20,7 +20,7 @@ from logitline_protocol.lines import Begin, Params
 from tests.support.tiny_model import VOCABULARY, write_tiny_model
 from tests.support.worker import cpu_backend, make_worker
 
-ROUNDS, STEPS = 5, 64
+ROUNDS, STEPS = 15, 32
 
 
 def without_kernels(device):
@@ -53,21 +53,20 @@ def decoding_worker(model, backend, sequences, context, logprobs):
     while worker.busy:
         worker.step()
     for slot, prompt in enumerate(prompts):
-        worker.begin(Begin(slot, new, prompt, Params(seed=slot, top_p=0.9, logprobs=logprobs)))
+        worker.begin(
+            Begin(slot, new, prompt, Params(seed=slot, top_p=0.9, stop_ids=(1, 2), logprobs=logprobs))
+        )
     worker.step()
     assert worker.status().running == sequences
     return worker
 
 
 def milliseconds(worker):
-    """The median of the rounds' means, which include the garbage collector's time."""
-    means = []
-    for _ in range(ROUNDS):
-        start = time.process_time()
-        for _ in range(STEPS):
-            worker.step()
-        means.append((time.process_time() - start) / STEPS)
-    return 1000 * statistics.median(means)
+    """A mean, so that it includes the garbage collector's time and the steps that fill a page."""
+    start = time.process_time()
+    for _ in range(STEPS):
+        worker.step()
+    return 1000 * (time.process_time() - start) / STEPS
 
 
 def main(
@@ -82,9 +81,11 @@ def main(
     with tempfile.TemporaryDirectory() as folder:
         model = write_tiny_model(folder, max_position_embeddings=max(contexts) + 1000)
         for count in sequences or [64, 256]:
-            for length in contexts:
-                taken = milliseconds(decoding_worker(model, backend, count, length, logprobs))
-                print(f"{count:4} sequences of {length:6} tokens {taken:6.2f} ms a step", flush=True)
+            workers = [decoding_worker(model, backend, count, length, logprobs) for length in contexts]
+            rounds = [list(map(milliseconds, workers)) for _ in range(ROUNDS)]
+            for length, taken in zip(contexts, zip(*rounds, strict=True), strict=True):
+                figures = f"median {statistics.median(taken):6.2f} ms a step, least {min(taken):6.2f}"
+                print(f"{count:4} sequences of {length:6} tokens: {figures}", flush=True)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,8 @@
 
 import random
 
+import pytest
+
 from logitline_worker.backends.interface import Capacity
 from logitline_worker.scheduling.drafts import Drafter
 from logitline_worker.scheduling.memory import Memory
@@ -54,6 +56,21 @@ def test_drafting_starts_on_a_copy_and_stops_when_its_guesses_fail():
         ids.append(rng.randrange(1000, 1010))
         drafted.append(len(drafter.draft(ids, room=7)))
     assert sum(drafted[100:]) < 20
+
+
+@pytest.mark.parametrize(
+    ("ids", "guess"),
+    [
+        ([1, 2, 3, 7, 9, 2, 3, 8, 1, 2, 3], 7),
+        ([2, 3, 7, 2, 3, 8, 1, 2, 3], 8),
+        ([0xD800, 2**21, 7, 0xD800, 2**21], 7),
+        ([1, 2, 7, 256, 512, 0, 1, 2], 7),
+    ],
+)
+def test_a_draft_follows_the_last_of_the_longest_matches(ids, guess):
+    drafter = Drafter(longest=100)
+    drafter.hit_rate = 0.5
+    assert drafter.draft(ids, room=1) == [guess]
 
 
 def test_long_sequences_take_turns_and_a_short_one_never_waits_for_them():

@@ -78,7 +78,10 @@ class Model(Protocol):
     def extend(self, spans: Sequence[Span]) -> None: ...
 
     def read(self, spans: Sequence[Span]) -> Tensor:
-        """Logits, at the top of a buffer of twice `read_rows` that the next call reuses."""
+        """Logits, at the top of a buffer of twice `read_rows` that the next call reuses.
+
+        It has no use for the spans' window pages and carries.
+        """
 
 
 class Backend(Protocol):

@@ -1,6 +1,7 @@
 """A loaded model with its cache: runs a step's plan and answers its picks."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import islice
 from typing import NamedTuple, cast
 
@@ -28,6 +29,9 @@ from logitline_worker.scheduling.sequence import Sequence
 
 Loaded = tuple[Model, str]  # with its fingerprint
 Fit = Callable[[Tensor, int], Tensor]  # from logits and their number of rows, to those that picks read
+
+_NO_CARRY = Carry()
+_span = partial(tuple.__new__, Span)  # from all of its fields, in a third of the time that Span() takes
 
 
 class Adapter(NamedTuple):
@@ -108,32 +112,42 @@ class Runner:
         `picks` are in their order: the scored positions of each, then its sampled ones.
         """
         self.copy(plan)
-        self.extend(works)
         read = []
-        for work in works:
-            sequence, ids, scored = work.sequence, work.sequence.ids, work.scored
+        for work, span in zip(works, self.extend(works), strict=True):
+            sequence, scored = work.sequence, work.scored
             if (first := sequence.unrouted) is not None:
                 work.experts = self._experts(work, range(first, work.end + len(work.draft)))
-            adapter = self._adapter_of(sequence)
             if scored:
-                read.append(span_of(sequence, scored.start, ids[scored.start : scored.stop], adapter=adapter))
+                read.append(
+                    span._replace(start=scored.start, tokens=sequence.ids[scored.start : scored.stop])
+                )
             if work.samples:
-                read.append(span_of(sequence, len(ids) - 1, [ids[-1], *work.draft], adapter=adapter))
+                if span.start != (last := work.end - 1):
+                    span = span._replace(start=last, tokens=[sequence.ids[last], *work.draft])
+                read.append(span)
         return self.answer(read, picks)
 
     def copy(self, plan: Plan) -> None:
         if plan.copies:
             self._cache.copy(plan.copies, plan.window_copies)
 
-    def extend(self, works: list[Work]) -> None:
+    def extend(self, works: list[Work]) -> list[Span]:
+        """Returns each one's span, which has no tokens if it had nothing to compute."""
         spans = []
         for work in works:
-            sequence, start, target = work.sequence, work.sequence.computed, work.sequence.target
-            if tokens := sequence.ids[start : work.end] + work.draft:
-                source = sequence.state.number if sequence.state else FRESH
-                carry = Carry(source, target.number, work.end - start) if target else None
-                spans.append(span_of(sequence, start, tokens, carry, self._adapter_of(sequence)))
-        self.extend_by(spans)
+            sequence, carry = work.sequence, _NO_CARRY
+            start, digest = sequence.computed, sequence.root.adapter
+            if target := sequence.target:
+                carry = Carry(
+                    sequence.state.number if sequence.state else FRESH, target.number, work.end - start
+                )
+            tokens, adapter = (
+                sequence.ids[start : work.end] + work.draft,
+                self.adapters[digest] if digest else None,
+            )
+            spans.append(_span((start, tokens, sequence.table, sequence.window_table, carry, adapter)))
+        self.extend_by([span for span in spans if span.tokens])
+        return spans
 
     def extend_by(self, spans: list[Span]) -> None:
         if spans:
@@ -163,9 +177,6 @@ class Runner:
             part.flush()
             self._give_back(name, part.free)
 
-    def _adapter_of(self, sequence: Sequence) -> HeldAdapter:
-        return self.adapters[digest] if (digest := sequence.root.adapter) else None
-
     def _give_back(self, part: str, numbers: list[int]) -> None:
         free = set(numbers)
         starts = sorted(number for number in free if number - 1 not in free)
@@ -187,23 +198,22 @@ class Runner:
             return model, fingerprint(self._backend.identity, decoder, weights)
 
 
-def span_of(
-    sequence: Sequence, start: int, tokens: list[int], carry: Carry | None = None, adapter: HeldAdapter = None
-) -> Span:
-    return Span(start, tokens, sequence.table, sequence.window_table, carry or Carry(), adapter)
+def span_of(sequence: Sequence, start: int, tokens: list[int], carry: Carry | None = None) -> Span:
+    return Span(start, tokens, sequence.table, sequence.window_table, carry or _NO_CARRY)
 
 
 def _in_batches(spans: list[Span], limit: int) -> Iterator[tuple[list[Span], int]]:
     """Runs of spans with at most `limit` rows, and their number of rows. A span is cut where needed."""
     batch: list[Span] = []
-    rows = 0
-    for start, tokens, pages, *_, adapter in spans:
-        while tokens:
-            taken = tokens[: limit - rows]
-            batch.append(Span(start, taken, pages, adapter=adapter))
-            rows, start, tokens = rows + len(taken), start + len(taken), tokens[len(taken) :]
-            if rows == limit:
-                yield batch, rows
-                batch, rows = [], 0
+    room = limit
+    for span in spans:
+        while len(span.tokens) > room:
+            if room:
+                batch.append(span._replace(tokens=span.tokens[:room]))
+                span = span._replace(start=span.start + room, tokens=span.tokens[room:])
+            yield batch, limit
+            batch, room = [], limit
+        batch.append(span)
+        room -= len(span.tokens)
     if batch:
-        yield batch, rows
+        yield batch, limit - room

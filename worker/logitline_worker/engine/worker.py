@@ -106,33 +106,30 @@ class Worker:
         plan = self._scheduler.schedule()
         if self._drafting:
             self._drafting.propose(plan)
-        for work in plan.work:
+        for work in plan.work if self._grammars else ():
             self._jobs[work.sequence.slot].prepare(work)
         idle = not self._lines and all(map(self._awaits_mask, plan.work))
         answered = self._pool is not None and self._pool.advance(self._patience, idle=idle)
-        asked = [(work, self._picks_for(work)) for work in plan.work]
-        works = [work for work, picks in asked if not isinstance(picks, SlotError)]
-        all_picks = [pick for _, picks in asked if not isinstance(picks, SlotError) for pick in picks]
+        works, all_picks, ends, failures = self._ask(plan.work)
         computes = bool(all_picks) or any(work.end > work.sequence.computed for work in works)
         started = self._settings.clock()
-        outcomes = iter(self._runner.run(plan, works, all_picks))
+        outcomes = self._runner.run(plan, works, all_picks)
         if computes:
             seconds = self._settings.clock() - started
             self._patience = min(max(seconds, _LEAST_PATIENCE), _MOST_PATIENCE)
             if self._drafting:
                 self._drafting.note(works, seconds)
-        for work, picks in asked:
-            slot = work.sequence.slot
-            if isinstance(picks, SlotError):
-                self._lines += self._jobs[slot].last_lines()
-                self._end(slot, picks)
-                continue
-            own = [next(outcomes) for _ in picks]
+        start = 0
+        for work, end in zip(works, ends, strict=True):
             # A beam's slot may have failed earlier in this step.
-            if job := self._jobs.get(slot):
-                self._lines += job.accept(work, own)
+            if job := self._jobs.get(work.sequence.slot):
+                self._lines += job.accept(work, outcomes[start:end])
                 if job.end:
-                    self._end(slot, job.end)
+                    self._end(work.sequence.slot, job.end)
+            start = end
+        for slot, error in failures.items():
+            self._lines += self._jobs[slot].last_lines()
+            self._end(slot, error)
         # A step without progress does not count, so that a router can tell when the worker is stuck.
         self._steps += bool(computes or answered or self._lines)
         lines, self._lines = self._lines, []
@@ -264,11 +261,19 @@ class Worker:
         spelled = self._vocabulary.spelled[params.beam_specials]
         return BeamStops(params.beam_stops, spelled, self._vocabulary.specials)
 
-    def _picks_for(self, work: Work) -> list[Pick] | SlotError:
-        try:
-            return self._jobs[work.sequence.slot].picks(work)
-        except SlotError as error:
-            return error
+    def _ask(self, planned: list[Work]) -> tuple[list[Work], list[Pick], list[int], dict[int, SlotError]]:
+        """The works that go ahead, their picks and where each one's end, and the slots that have failed."""
+        picks: list[Pick] = []
+        works, ends, failures = [], [], {}
+        for work in planned:
+            try:
+                picks += self._jobs[work.sequence.slot].picks(work)
+            except SlotError as error:
+                failures[work.sequence.slot] = error
+            else:
+                works.append(work)
+                ends.append(len(picks))
+        return works, picks, ends, failures
 
     def _end(self, slot: int, how: Reason | SlotError) -> None:
         job = self._jobs.pop(slot)

@@ -24,13 +24,13 @@ class Beams(Job):
         self._rows: dict[Sequence, Picked | None] = {self._first: None}  # in the order of the live beams
         self._parents: list[Sequence] = []
 
+    def picks(self, work: Work) -> list[Pick]:
+        return self._prompt_picks(work) + [self._pick] * work.samples
+
     def release(self) -> None:
         for sequence in self._rows:
             self._scheduler.remove(sequence)
         self._forget([*self._parents, *self._rows])
-
-    def _next_picks(self, work: Work) -> list[Pick]:
-        return [self._pick]
 
     def _advance(self, work: Work, outcomes: list[Outcome]) -> list[SlotLine]:
         self._scheduler.complete(work)

@@ -13,7 +13,7 @@ _MOST_KEPT_ENTRIES = 32
 
 
 class Job:
-    """By itself, a slot that generates nothing. Subclasses add `_next_picks` and `_advance`."""
+    """By itself, a slot that generates nothing. Subclasses add to `picks`, and have `_advance`."""
 
     def __init__(self, request: Begin, scheduler: Scheduler, *, continues: bool = False) -> None:
         self.request, self._scheduler = request, scheduler
@@ -38,17 +38,17 @@ class Job:
         scheduler.add(self._first)
 
     def prepare(self, work: Work) -> None:
-        """Called for all of a step's work before any `picks`."""
+        """Called for all of a step's work before any `picks`, if some slot has a grammar."""
 
     def picks(self, work: Work) -> list[Pick]:
         """One for each scored position, then those that continue the sequence. May shorten the work."""
-        ids, temperature = work.sequence.ids, self.request.params.temperature
-        picks = [Pick(ids[position + 1], self._prompt_report, temperature) for position in work.scored]
-        return picks + self._next_picks(work) if work.samples else picks
+        return self._prompt_picks(work)
 
     def accept(self, work: Work, outcomes: list[Outcome]) -> list[SlotLine]:
         """A step that fails is completed too, or its pages would keep scores for tokens that they lack."""
         sequence = work.sequence
+        if work.samples and not (work.scored or sequence.recalled or self.end) and sequence.unrouted is None:
+            return self._advance(work, outcomes)
         lines: list[SlotLine] = []
         if sequence.recalled or work.scored:
             first = sequence.unscored.start - len(sequence.recalled)
@@ -90,8 +90,9 @@ class Job:
         due, work.experts, sequence.unrouted = work.experts[: end - first], work.experts[end - first :], end
         return [Experts(sequence.slot, position, ids) for position, ids in enumerate(due, first)]
 
-    def _next_picks(self, work: Work) -> list[Pick]:
-        raise NotImplementedError
+    def _prompt_picks(self, work: Work) -> list[Pick]:
+        ids, temperature = work.sequence.ids, self.request.params.temperature
+        return [Pick(ids[position + 1], self._prompt_report, temperature) for position in work.scored]
 
     def _advance(self, work: Work, outcomes: list[Outcome]) -> list[SlotLine]:
         raise NotImplementedError

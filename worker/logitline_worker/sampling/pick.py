@@ -49,7 +49,7 @@ class DenseBias:
         torch.add(logits, self._on_device, out=out)
 
 
-class Draw(Struct):
+class Draw(Struct, gc=False):
     params: Params
     key: int  # 64 bits that decide the noise
     edits: NDArray[Any] | None = None  # EDIT
@@ -58,13 +58,13 @@ class Draw(Struct):
     bias: DenseBias | None = None  # added after the processor, and before the edits
 
 
-class Pick(Struct):
+class Pick(Struct, gc=False):
     choice: int | Draw  # the token to report on, or how to find one
     report: Report | None
     temperature: float = 1.0
 
 
-class Picked(Struct):
+class Picked(Struct, gc=False):
     token: int
     scores: Scores | None
     top_ranks: list[int]

@@ -6,6 +6,7 @@ anywhere, and a drafted position is sampled exactly as it would have been on its
 
 import hashlib
 import struct
+import sys
 from functools import cached_property, partial
 from typing import Any
 
@@ -23,6 +24,7 @@ from logitline_worker.sampling.vocabulary import Mask, bits_of
 
 # Rows cannot share edits, since a kernel keeps what each one overwrote. A larger bias is added as a vector.
 _MOST_BIAS_EDITS = 512
+_ID = struct.Struct("<I")
 _FLOAT32 = np.finfo(np.float32)
 _CONFIDENCE = Report("processed", 0, ())
 
@@ -52,6 +54,9 @@ class Sampler:
         self._repetition = min(max(params.repetition_penalty, float(_FLOAT32.tiny)), float(_FLOAT32.max))
         self._hash = hashlib.blake2b(struct.pack("<QQ", params.seed % 2**64, params.choice), digest_size=8)
         self._hashed = 0
+        # From this many ids on, its draws differ only in their keys.
+        reads_output = grammar or processor or self._bans or self._counts_output
+        self._uniform_from = sys.maxsize if reads_output else len(prompt) + params.min_tokens
 
     def prepare(self, ids: list[int], draft: list[int]) -> None:
         """Tell the grammar what `picks` will need."""
@@ -60,8 +65,13 @@ class Sampler:
 
     def picks(self, ids: list[int], draft: list[int]) -> list[Pick]:
         """One for the token after `ids`, which only ever grow, and one after each viable drafted token."""
-        running = self._hash_of(ids)
-        output = ids[len(self._prompt) :]
+        self._catch_up(ids)
+        if not draft and self._hashed >= self._uniform_from:
+            params, key = self._params, int.from_bytes(self._hash.digest(), "little")
+            edits = self._standing_edits if params.bias else None
+            draw = Draw(params, key, edits, self._allowed, None, self._bias)
+            return [Pick(draw, self._report, params.temperature)]
+        running, output = self._hash.copy(), ids[len(self._prompt) :]
         first, *later = self.grammar.masks() if self.grammar else [None] * (len(draft) + 1)
         draws = [self._draw(output, running.digest(), first)]
         # A processor would be shown ids that never come about.
@@ -76,15 +86,15 @@ class Sampler:
 
     def guess(self, ids: list[int], draft: list[int]) -> Pick:
         """For a draft model's logits: the draw after `draft`, with its noise and all but the grammar."""
-        running = self._hash_of(ids)
+        self._catch_up(ids)
+        running = self._hash.copy()
         running.update(_packed(draft))
         draw = self._draw(ids[len(self._prompt) :] + draft, running.digest(), None)
         return Pick(draw, _CONFIDENCE, self._params.temperature)
 
-    def _hash_of(self, ids: list[int]) -> hashlib.blake2b:
-        self._hash.update(_packed(ids[self._hashed :]))
-        self._hashed = len(ids)
-        return self._hash.copy()
+    def _catch_up(self, ids: list[int]) -> None:
+        hashed, self._hashed = self._hashed, len(ids)
+        self._hash.update(_ID.pack(ids[-1]) if self._hashed == hashed + 1 else _packed(ids[hashed:]))
 
     def _draw(self, output: list[int], digest: bytes, mask: Mask | None) -> Draw:
         too_early = len(output) < self._params.min_tokens

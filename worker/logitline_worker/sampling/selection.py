@@ -1,5 +1,6 @@
 """Answer a batch of picks with one call of the back end's fused kernel."""
 
+import struct
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -11,15 +12,16 @@ from logitline_protocol.lines import Params, Scores
 from logitline_protocol.shared import derived
 from logitline_worker.backends import picks as flat
 from logitline_worker.backends.interface import Backend
-from logitline_worker.sampling.pick import Draw, Outcome, Pick, Picked, Report, SlotError, inverse_temperature
+from logitline_worker.sampling.pick import Draw, Outcome, Pick, Picked, SlotError, inverse_temperature
 
 _MODES = {"raw": flat.RAW, "scaled": flat.SCALED, "processed": flat.PROCESSED}
 _FAULTS = {
     flat.NOT_FINITE: "the logits hold NaN or infinity",
     flat.ALL_MASKED: "every token is masked: allowed ids, min_tokens and the other rules leave none",
 }
+# A flat.PICK, with the key's halves as one number. numpy is several times slower to make one from a tuple.
+_pack_pick = struct.Struct("<11iQfiidd").pack
 _NO_DRAW = Draw(Params(), 0)
-_NO_REPORT = Report("raw", 0, ())
 _NO_EDITS, _NO_MASKS, _NO_IDS = np.empty(0, flat.EDIT), np.empty((0, 0), np.int32), np.empty(0, np.int32)
 
 
@@ -35,17 +37,19 @@ def select_batches(backend: Backend, batches: Iterable[tuple[Tensor, Sequence[Pi
         sources, failures = _prepare_sources(logits, picks)
         asked.append((picks, failures))
         selections.append(backend.select(logits, build_table(picks, sources)))
-    return [
-        failures.get(row, outcome)
-        for (picks, failures), found in zip(asked, backend.collect(selections), strict=True)
-        for row, outcome in enumerate(_read_results(picks, found))
-    ]
+    outcomes: list[Outcome] = []
+    for (picks, failures), found in zip(asked, backend.collect(selections), strict=True):
+        own = _read_results(picks, found)
+        for row, failure in failures.items():
+            own[row] = failure
+        outcomes += own
+    return outcomes
 
 
 def _prepare_sources(logits: Tensor, picks: Sequence[Pick]) -> tuple[list[int], dict[int, SlotError]]:
     sources, failures = list(range(len(picks))), {}
     for row, pick in enumerate(picks):
-        if not isinstance(draw := pick.choice, Draw):
+        if type(draw := pick.choice) is not Draw or not (draw.processor or draw.bias):
             continue
         spare = len(picks) + row
         if draw.processor:
@@ -61,36 +65,39 @@ def _prepare_sources(logits: Tensor, picks: Sequence[Pick]) -> tuple[list[int], 
 
 
 def build_table(picks: Sequence[Pick], sources: Sequence[int]) -> flat.PickTable:
-    records: list[tuple[Any, ...]] = []
+    records: list[bytes] = []
     edits: list[NDArray[Any]] = []
     masks: list[NDArray[np.int32]] = []
     named_ids: list[NDArray[np.int32]] = []
     top_total = edit_total = named_total = 0
-    for row, (pick, source) in enumerate(zip(picks, sources, strict=True)):
-        token, draw = (flat.DRAW, pick.choice) if isinstance(pick.choice, Draw) else (pick.choice, _NO_DRAW)
-        report, params = pick.report or _NO_REPORT, draw.params
-        edit_count, mask = 0, flat.NO_MASK
+    temperature = inverse = 1.0
+    for row, pick in enumerate(picks):
+        token, draw, report = flat.DRAW, pick.choice, pick.report
+        if not isinstance(draw, Draw):
+            token, draw = draw, _NO_DRAW
+        if pick.temperature != temperature:
+            temperature, inverse = pick.temperature, inverse_temperature(pick.temperature)
+        mode, top, named, edit_count, mask, params = flat.SILENT, 0, 0, 0, flat.NO_MASK, draw.params
+        if report is not None:
+            mode, top, named = _MODES[report.mode], report.top, len(report.named_ids)
+            if named:
+                named_ids.append(derived(report.named_ids, np.array, np.int32))
         if draw.edits is not None:
             edit_count = len(draw.edits)
             edits.append(draw.edits)
         if draw.mask is not None:
             mask = len(masks)
             masks.append(draw.mask)
-        records.append(
-            (
-                *(row, source, token, _MODES[report.mode] if pick.report else flat.SILENT),
-                *(top_total, report.top, named_total, len(report.named_ids), edit_total, edit_count, mask),
-                *(draw.key & 0xFFFFFFFF, draw.key >> 32, inverse_temperature(pick.temperature)),
-                *(pick.temperature == 0, params.top_k, params.top_p, params.min_p),
-            )
-        )
-        top_total += report.top
+        record = _pack_pick(
+            row, sources[row], token, mode, top_total, top, named_total, named, edit_total, edit_count, mask,
+            draw.key, inverse, temperature == 0, params.top_k, params.top_p, params.min_p,
+        )  # fmt: skip
+        records.append(record)
+        top_total += top
         edit_total += edit_count
-        named_total += len(report.named_ids)
-        if report.named_ids:
-            named_ids.append(derived(report.named_ids, np.array, np.int32))
+        named_total += named
     return flat.PickTable(
-        np.array(records, flat.PICK),
+        np.frombuffer(bytearray().join(records), flat.PICK),
         np.concatenate(edits) if edits else _NO_EDITS,
         np.stack(masks) if masks else _NO_MASKS,
         np.concatenate(named_ids) if named_ids else _NO_IDS,
@@ -104,17 +111,18 @@ def _read_results(picks: Sequence[Pick], found: flat.PickResults) -> list[Outcom
     outcomes: list[Outcome] = []
     top_end = named_end = 0
     for pick, (status, token, logprob, rank) in zip(picks, found.results.tolist(), strict=True):
-        report = pick.report or _NO_REPORT
-        top_start, top_end = top_end, top_end + report.top
-        named_start, named_end = named_end, named_end + len(report.named_ids)
+        report = pick.report
+        if report is not None:
+            top_start, top_end = top_end, top_end + report.top
+            named_start, named_end = named_end, named_end + len(report.named_ids)
         if status != flat.OK:
             outcomes.append(SlotError("numeric", _FAULTS[status]))
-        elif pick.report is None:
+        elif report is None:
             outcomes.append(Picked(token, None, []))
         else:
             filled = top_ids.index(-1, top_start) if report.top and top_ids[top_end - 1] < 0 else top_end
             top, named = slice(top_start, filled), named_logprobs[named_start:named_end]
-            named_ids: list[int] = derived(report.named_ids, list)
+            named_ids: list[int] = derived(report.named_ids, list) if named else []
             scores = Scores(logprob, rank, top_ids[top], top_logprobs[top], named_ids, named)
             outcomes.append(Picked(token, scores, top_ranks[top]))
     return outcomes

@@ -48,6 +48,12 @@ class Memory:
             self._restore(sequence, claim, plan)
         return True
 
+    def outgrown(self, sequences: list[Sequence]) -> list[Sequence]:
+        """Those that may need to `grow`."""
+        if self.windows:
+            return sequences.copy()
+        return [sequence for sequence in sequences if len(sequence.ids) > len(sequence.pages) * PAGE_SIZE]
+
     def grow(self, sequence: Sequence, drafted: int = 0) -> bool:
         """Returns whether it has the pages for its ids, and for so many more."""
         while len(sequence.pages) * PAGE_SIZE < sequence.wanted + drafted:

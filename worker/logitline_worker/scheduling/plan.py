@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from msgspec import Struct
+
 from logitline_worker.backends.interface import PageCopy
 from logitline_worker.scheduling.sequence import Sequence
 
@@ -25,16 +27,15 @@ class Budget:
         return self.slots + self.reach
 
 
-@dataclass(slots=True)
-class Work:
+class Work(Struct, eq=False, gc=False):
     """One sequence's part of a step."""
 
     sequence: Sequence
     end: int  # positions up to here are computed, and then the draft's
     scored: range  # positions whose logits are read for prompt logprobs
     samples: bool  # whether the logits of the last position, and of the draft's, are read
-    draft: list[int] = field(default_factory=list)
-    experts: list[list[int]] = field(default_factory=list)  # once it has run, from `unrouted` on
+    draft: list[int] = []
+    experts: list[list[int]] = []  # once it has run, from `unrouted` on
 
 
 @dataclass(slots=True)

@@ -15,6 +15,7 @@ _WORTH_WAITING = 4
 _DEPTHS = 16
 # At each token of a beam search, waiting sequences for one in so many slots go before it.
 _LET_IN = 8
+_NO_POSITIONS = range(0)
 
 
 class Scheduler:
@@ -47,15 +48,18 @@ class Scheduler:
     def schedule(self) -> Plan:
         plan = Plan()
         preempted = self._make_room()
-        generating = sum(map(_is_generating, self.running))
-        tokens, self._is_shared = self._budget.step_tokens, generating > 0
+        generating = _generating(self.running)
+        tokens, self._is_shared = self._budget.step_tokens, bool(generating)
         if generating:
-            tokens = min(tokens, max(int(tokens * self._budget.share_beside_streams), generating))
+            tokens = min(tokens, max(int(tokens * self._budget.share_beside_streams), len(generating)))
         for sequence in self.running:
-            tokens -= self._plan(plan, sequence, tokens)
-        if not preempted:
-            self._admit(plan, tokens)
-        self._take_turns(plan)
+            if (work := generating.get(sequence)) is not None:
+                plan.work.append(work)
+            else:
+                tokens -= self._plan(plan, sequence, tokens)
+        if self.waiting and not preempted:
+            self._admit(plan, tokens, generating)
+        self._take_turns(plan, generating)
         self._add_drafts(plan)
         if self._states:
             for work in plan.work:
@@ -72,7 +76,7 @@ class Scheduler:
     def _make_room(self) -> bool:
         """Give every running sequence the pages for its ids, at the expense of the youngest."""
         before = self.preemptions
-        for sequence in self.running.copy():
+        for sequence in self.memory.outgrown(self.running):
             while sequence.pages and not self.memory.grow(sequence):
                 self.remove(youngest := self.running[-1])
                 self.add(youngest, first=True)
@@ -80,10 +84,7 @@ class Scheduler:
         return self.preemptions > before
 
     def _plan(self, plan: Plan, sequence: Sequence, tokens: int) -> int:
-        """Returns how many of `tokens` it took. The next token of a generation takes none."""
-        if _is_generating(sequence):
-            plan.work.append(Work(sequence, sequence.wanted, range(0), samples=True))
-            return 0
+        """For one that is not generating. Returns how many of `tokens` it took."""
         if tokens <= 0:
             return 0
         weight = 1 + self._is_shared * (sequence.settled * _DEPTHS // self._budget.attended)
@@ -97,7 +98,10 @@ class Scheduler:
         plan.work.append(Work(sequence, end, scored, samples))
         return weight * max(end - sequence.computed, len(scored))
 
-    def _admit(self, plan: Plan, tokens: int) -> None:
+    def _admit(self, plan: Plan, tokens: int, generating: dict[Sequence, Work]) -> None:
+        """Adds to `generating` those that find all but their last position in the cache."""
+        if len(self.running) >= self._budget.slots:
+            return
         least = 1 if self._states else _WORTH_WAITING
         leaders = [sequence for sequence in self.running if sequence.wanted - sequence.settled >= least]
         deferred = []
@@ -112,7 +116,11 @@ class Scheduler:
             if sequence.cached is None:
                 sequence.cached = sequence.computed
             sequence.recall()
-            tokens -= self._plan(plan, sequence, tokens)
+            if next_token := _generating([sequence]):
+                generating |= next_token
+                plan.work += next_token.values()
+            else:
+                tokens -= self._plan(plan, sequence, tokens)
             leaders.append(sequence)
         self.waiting.extendleft(reversed(deferred))
 
@@ -132,10 +140,13 @@ class Scheduler:
             and sequence.ids[:start] == leader.ids[:start]
         )
 
-    def _take_turns(self, plan: Plan) -> None:
+    def _take_turns(self, plan: Plan, generating: dict[Sequence, Work]) -> None:
         """Many long sequences would make each step slow for the short ones too, so they take turns."""
-        generating = [work.sequence for work in plan.work if _is_generating(work.sequence)]
         room = self._budget.attended
+        if sum([work.end for work in generating.values()]) <= room:
+            for sequence in generating:
+                sequence.passed_over = 0
+            return
         for sequence in sorted(generating, key=lambda each: each.wanted / (1 + each.passed_over)):
             sequence.passed_over = 0 if room > 0 else sequence.passed_over + 1
             room -= sequence.wanted
@@ -147,7 +158,7 @@ class Scheduler:
                     sequence.passed_over = sequence.lag = 0
 
     def _add_drafts(self, plan: Plan) -> None:
-        room = self._budget.cheap_rows - sum(work.end - work.sequence.computed for work in plan.work)
+        room = self._budget.cheap_rows - sum([work.end - work.sequence.computed for work in plan.work])
         for work in plan.work:
             sequence = work.sequence
             if room <= 0:
@@ -162,9 +173,12 @@ class Scheduler:
             room -= len(work.draft)
 
 
-def _is_generating(sequence: Sequence) -> bool:
-    return (
-        sequence.continues
+def _generating(sequences: list[Sequence]) -> dict[Sequence, Work]:
+    """Those that need only their next token, which takes none of a step's prompt tokens."""
+    return {
+        sequence: Work(sequence, end, _NO_POSITIONS, True)
+        for sequence in sequences
+        if (end := len(sequence.ids)) - sequence.computed <= 1 + sequence.lag
+        and sequence.continues
         and not sequence.unscored
-        and sequence.wanted - sequence.computed <= 1 + sequence.lag
-    )
+    }
