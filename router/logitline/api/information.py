@@ -52,6 +52,7 @@ class TokenizerInfo(Struct):
     eos_token: str | None
     pad_token: str | None
     unk_token: str | None
+    all_special_tokens: list[str]
 
 
 class Version(Struct):
@@ -109,11 +110,14 @@ async def model_info(service: Service, _: web.Request) -> web.Response:
 
 
 async def tokenizer_info(service: Service, _: web.Request) -> web.Response:
+    return json_response(describe_tokenizer(service))
+
+
+def describe_tokenizer(service: Service) -> TokenizerInfo:
     tokenizer = service.tokenizer
-    named = map(tokenizer.named_tokens.get, ("bos_token", "eos_token", "pad_token", "unk_token"))
-    return json_response(
-        TokenizerInfo(tokenizer.path, service.declared.ctx, tokenizer.chat_template or None, *named)
-    )
+    bos, eos, pad, unk = map(tokenizer.named_tokens.get, ("bos_token", "eos_token", "pad_token", "unk_token"))
+    template, special = tokenizer.chat_template or None, list(tokenizer.vocabulary.special_names)
+    return TokenizerInfo(tokenizer.path, service.declared.ctx, template, bos, eos, pad, unk, special)
 
 
 async def version(service: Service, _: web.Request) -> web.Response:

@@ -41,6 +41,7 @@ def test_the_tokenizers_end_token_is_the_models(api):
     info = api.ok("/tokenizer_info")
     assert tuple(api.ids(info["eos_token"])) == api.service.end_ids()
     assert "<|im_start|>" in info["chat_template"] and info["model_max_length"] == 512
+    assert info["all_special_tokens"][:3] == ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 
 
 def test_the_server_describes_itself_without_its_keys(api):
