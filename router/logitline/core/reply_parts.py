@@ -3,17 +3,17 @@
 from msgspec import Struct
 
 
-class Text(Struct):
+class Text(Struct, tag="text"):
     end: int
     text: str
 
 
-class Reasoning(Struct):
+class Reasoning(Struct, tag="reasoning"):
     end: int
     text: str
 
 
-class ToolCall(Struct):
+class ToolCall(Struct, tag="tool_call"):
     end: int
     index: int
     id: str
