@@ -33,6 +33,7 @@ __all__ = [
     "SetupError",
     "exit_on_setup_error",
     "open_listener",
+    "watch_stdin",
 ]
 
 Listen = Annotated[
@@ -75,7 +76,7 @@ def open_listener(
     if listen.startswith("tcp://"):
         print(f"listening on {listener.address}", file=sys.stderr, flush=True)
     if exit_with_stdin:
-        threading.Thread(target=_exit_with_stdin, name="stdin", daemon=True).start()
+        watch_stdin()
     return listener
 
 
@@ -95,6 +96,10 @@ def bind_address(listen: str, *, beyond_loopback: bool) -> str:
             f"set {KEY_VARIABLE} here and on the router, or pass --allow-unauthenticated"
         )
     return f"tcp://{ip}:{int(port)}" if ip.version == 4 else f"tcp://[{ip}]:{int(port)}"
+
+
+def watch_stdin() -> None:
+    threading.Thread(target=_exit_with_stdin, name="stdin", daemon=True).start()
 
 
 def _exit_with_stdin() -> None:

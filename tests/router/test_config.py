@@ -67,6 +67,7 @@ def test_a_file_saved_on_windows_reads_like_a_clean_one(path, encoding, newline)
         ("[[replicas]]\ncommand = ['x']\nthreads = 2", "`threads` is for local workers"),
         ("[[replicas]]\ncommand = ['x']\ndns = 'w:1'", "need a [[replicas]] table each"),
         ("[[replicas]]\ngpus = [0, 0]", "lists a GPU twice"),
+        ("[[replicas]]\ngpus = [0, 1, 2]\ntensor_parallel = 2", "must list 2 for each replica"),
         ("model = 'm'\n[lora]\nm = 'folder'", "the adapter 'm' has a name of the model"),
         ("pause_mode = 'freeze'", "choose from abort, hold, keep, wait"),
         ("[processors]\n'a b' = 'm:C'", "the processor name 'a b'"),

@@ -2,7 +2,9 @@
 
 import gc
 import os
-from typing import Annotated, Literal
+from contextlib import ExitStack
+from functools import partial
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -15,8 +17,13 @@ from logitline_protocol.options import (
     Listen,
     exit_on_setup_error,
     open_listener,
+    watch_stdin,
 )
+from logitline_worker.backends.group.launch import Launch, Place
 from logitline_worker.progress import report
+
+_MOST_RANKS = 256
+_SHARE_OF_THE_LEASE = 0.8  # after which a group gives a rank up, so that it has ended within the lease
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
@@ -24,6 +31,10 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 def _count(text: str) -> typer.models.OptionInfo:
     option: typer.models.OptionInfo = typer.Option(min=1, metavar="N", help=text)
     return option
+
+
+def _group(text: str, **options: Any) -> Any:
+    return typer.Option(help=text, rich_help_panel="Tensor parallelism", **options)
 
 
 @app.command()
@@ -52,7 +63,10 @@ def worker(
     weight_version: Annotated[
         str, typer.Option(help="The name that replies give these weights.")
     ] = "default",
-    device: Annotated[str, typer.Option(help="auto (the CPU), cpu, cuda or cuda:N.")] = "auto",
+    device: Annotated[
+        str,
+        typer.Option(help="auto (the CPU), cpu, cuda, cuda:N, or cuda:N,M with a GPU for each rank here."),
+    ] = "auto",
     dtype: Annotated[
         Literal["float32", "int16", "bfloat16", "float16"] | None,
         typer.Option(help="The compute type: float32 or int16 on the CPU, any float on CUDA."),
@@ -66,34 +80,63 @@ def worker(
     tokenizer: Annotated[
         str | None, typer.Option(help="Take the tokenizer from this name or folder.")
     ] = None,
+    tensor_parallel: Annotated[
+        int, _group("Split the model over so many processes, the ranks.", min=1, max=_MOST_RANKS, metavar="N")
+    ] = 1,
+    nodes: Annotated[int, _group("The machines that the ranks run on.", min=1, metavar="N")] = 1,
+    node_rank: Annotated[int, _group("Which of them this is. Routers connect to 0.", min=0, metavar="N")] = 0,
+    rendezvous: Annotated[
+        str | None,
+        _group("Where rank 0 awaits the others, unencrypted.", metavar="HOST:PORT", show_default="loopback"),
+    ] = None,
+    lease_seconds: Annotated[
+        float, _group("A rank that hangs ends the group within this time.", min=1, max=86_400, metavar="S")
+    ] = 10.0,
+    rank: Annotated[int | None, typer.Option(hidden=True)] = None,  # of a process that another rank starts
 ) -> None:
     """Run one replica of a model, speaking the line protocol."""
-    with exit_on_setup_error(), blaming_memory_limits():
-        listener = open_listener(listen, allow_unauthenticated, exit_with_stdin)
-        cores = _take_cores(cpus)
-        specs = _processor_specs(processor or [])
-        # The kernels have their own threads, and idle pools would only compete with them.
-        os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
-        gc.disable()  # The imports leave next to no garbage, and looking for it would take half a second.
-        from logitline_worker.backends.devices import open_backend
-        from logitline_worker.checkpoint.checkpoint import Checkpoint
-        from logitline_worker.engine.worker import Settings, Worker
-        from logitline_worker.sampling.processors import load_processors
+    with ExitStack() as group:
+        with exit_on_setup_error(), blaming_memory_limits():
+            place = Place.of(tensor_parallel, nodes, node_rank, rendezvous, rank)
+            own_device, launch = place.device(device), Launch(place)
+            listener = None if place.rank else open_listener(listen, allow_unauthenticated, exit_with_stdin)
+            if exit_with_stdin and place.rank:
+                watch_stdin()
+            cores = _take_cores(cpus)
+            specs = _processor_specs(processor or [])
+            # The kernels have their own threads, and idle pools would only compete with them.
+            os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
+            links = group.enter_context(launch.linked())
+            own_threads = place.take_cores(threads or cores)
+            gc.disable()  # The imports leave next to no garbage, and looking for it would take half a second.
+            from logitline_worker.backends.devices import open_backend
+            from logitline_worker.backends.group.leader import GroupBackend
+            from logitline_worker.checkpoint.checkpoint import Checkpoint
+            from logitline_worker.engine.follower import Follower
+            from logitline_worker.engine.worker import Settings, Worker
+            from logitline_worker.sampling.processors import load_processors
 
+            gc.freeze()
+            gc.enable()
+            own_backend = partial(open_backend, own_device, dtype, own_threads, ranks_here=len(place.here))
+            if listener is None:
+                Follower(links[0], model, revision, launch.lose).serve(place.rank, place.size, own_backend)
+                return
+            draft = Checkpoint(draft_model, report) if draft_model else None
+            processors = load_processors(specs)
+            settings = Settings(
+                slots, context, kv_tokens, step_tokens, speculation, weight_version, processors, draft
+            )
+            checkpoint = Checkpoint(model, report, revision, tokenizer)
+            backend = own_backend(checkpoint.is_quantized)
+            ranks = GroupBackend(backend, links, model, launch.lose) if links else None
+            engine = Worker(checkpoint, ranks or backend, settings)
+        # A full collection would otherwise walk all of torch and Numba in the middle of a step.
+        gc.collect()
         gc.freeze()
-        gc.enable()
-        draft = Checkpoint(draft_model, report) if draft_model else None
-        settings = Settings(
-            slots, context, kv_tokens, step_tokens, speculation, weight_version, load_processors(specs), draft
-        )
-        checkpoint = Checkpoint(model, report, revision, tokenizer)
-        engine = Worker(
-            checkpoint, open_backend(device, dtype, threads or cores, checkpoint.is_quantized), settings
-        )
-    # A full collection would otherwise walk all of torch and Numba in the middle of a step.
-    gc.collect()
-    gc.freeze()
-    serve(engine, listener)
+        if ranks:
+            ranks.watch(_SHARE_OF_THE_LEASE * lease_seconds)
+        serve(engine, listener)
 
 
 def _take_cores(cpus: str | None) -> int:

@@ -77,7 +77,7 @@ class ServerInfo(Struct):
     limits: Limits
     enable_return_routed_experts: bool
     enable_memory_saver: bool = False
-    tp_size: int = 1
+    tp_size: int = 1  # the most ranks of a local worker
 
 
 class Health(Struct):
@@ -136,6 +136,7 @@ async def server_info(service: Service, _: web.Request) -> web.Response:
         context_length=declared.ctx,
         vocab_size=declared.vocab,
         dp_size=len(fleet.status().replicas),
+        tp_size=max(group.ranks for group in config.replicas),
         features=sorted(declared.features),
         sampling_defaults=config.sampling_defaults,
         default_sampling_params=service.sampling_defaults,

@@ -51,12 +51,15 @@ def serve(
     replicas: Annotated[
         int | None, _local("How many. They divide the cores.", min=1, show_default="1")
     ] = None,
+    tensor_parallel: Annotated[
+        int | None, _local("Split each over so many processes, with the same bits.", min=1, show_default="1")
+    ] = None,
     threads: Annotated[int | None, _local("Cores for each.", min=1)] = None,
     slots: Annotated[int | None, _local("Sequences that each computes at once.", min=1)] = None,
     context: Annotated[int | None, _local("A context shorter than the model's.", min=1)] = None,
     kv_tokens: Annotated[int | None, _local("The size of each one's KV cache.", min=1)] = None,
     device: Annotated[Literal["auto", "cpu", "cuda"] | None, _local("auto is the CPU.")] = None,
-    gpus: Annotated[str | None, _local("One worker on each of these GPUs.", metavar="0,1")] = None,
+    gpus: Annotated[str | None, _local("One process on each of these GPUs.", metavar="0,1")] = None,
     dtype: Annotated[
         Literal["float32", "int16", "bfloat16", "float16"] | None,
         _local("The compute type: float32 or int16 on the CPU, any float on CUDA."),
@@ -104,6 +107,7 @@ def serve(
     adapters = _adapters(lora or [])
     local = _given(count=replicas, threads=threads, slots=slots, context=context, kv_tokens=kv_tokens)
     local |= _given(device=device, gpus=gpus and _gpu_list(gpus), dtype=dtype, draft_model=draft_model)
+    local |= _given(tensor_parallel=tensor_parallel)
     processors = dict(map(_processor, processor or ()))
 
     def read() -> Config:

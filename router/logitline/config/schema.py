@@ -30,6 +30,7 @@ _WORKER_KEYS = (
     "device",
     "gpus",
     "dtype",
+    "tensor_parallel",
 )
 
 
@@ -50,6 +51,7 @@ class ReplicaGroup(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     device: Literal["auto", "cpu", "cuda"] | None = None
     gpus: Annotated[tuple[Count, ...], Meta(min_length=1)] | None = None
     dtype: Literal["float32", "int16", "bfloat16", "float16"] | None = None
+    tensor_parallel: Annotated[int, Meta(ge=1, le=256)] | None = None
 
     # These narrow what any replica declares. Local workers are also started with the first two.
     slots: Count | None = None
@@ -72,6 +74,8 @@ class ReplicaGroup(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
             raise ValueError('`gpus` cannot go with `device = "cpu"`')
         if self.gpus and len(set(self.gpus)) < len(self.gpus):
             raise ValueError("`gpus` lists a GPU twice")
+        if self.gpus and len(self.gpus) % self.ranks:
+            raise ValueError(f"`gpus` must list {self.ranks} for each replica, as `tensor_parallel` says")
         if self.address is not None and not (
             re.fullmatch("ipc://.+", self.address) or _has_port(f"tcp://{_HOST_AND_PORT}", self.address)
         ):
@@ -87,12 +91,17 @@ class ReplicaGroup(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         return not self._given("command", "address", "dns")
 
     @property
+    def ranks(self) -> int:
+        """The processes of each local worker."""
+        return self.tensor_parallel or 1
+
+    @property
     def size(self) -> int:
-        """How many processes the router starts for this group."""
+        """How many replicas the router starts for this group."""
         if self.address or self.dns:
             return 0
         if self.gpus:
-            return len(self.gpus)
+            return len(self.gpus) // self.ranks
         return 1 if self.count is None else self.count
 
 

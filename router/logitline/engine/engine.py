@@ -36,7 +36,7 @@ class Engine:
 
     `processors` is a list of classes, or maps names to classes or to "module:Class". `lora` maps names to
     adapters' folders. `config` is a config file. `workers` are keys of its [[replicas]] table, such as
-    threads, slots, context, device, dtype and draft_model, or arguments of SGLang's Engine.
+    threads, slots, context, device, dtype and draft_model, or arguments of SGLang's Engine, such as tp_size.
     """
 
     def __init__(

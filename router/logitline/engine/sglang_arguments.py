@@ -14,6 +14,7 @@ _RENAMED = {
     "max_running_requests": "slots",
     "max_total_tokens": "kv_tokens",
     "speculative_draft_model_path": "draft_model",
+    "tp_size": "tensor_parallel",
 }
 _DTYPES = {"auto": None, "half": "float16", "float": "float32"}
 
@@ -35,12 +36,12 @@ _ALWAYS_READY = """
     lora_target_modules max_loaded_loras max_lora_chunk_size max_lora_rank max_loras_per_batch
 """
 
-_ONE_DEVICE = "a model runs on one device; use `replicas` or `gpus` for several copies"
+_ONE_WAY = "use `tp_size` to split a model over devices, or `replicas` for several copies"
 _AS_SAVED = "weights are served as the checkpoint has them; give a `model_path` that is saved that way"
 _FORMATS = "the format follows from the model; use `response_template` to name another"
 # For patterns of names: the values that ask for nothing, beside None and False, and the way to go on.
 _REFUSED: dict[str, tuple[tuple[object, ...], str]] = {
-    "tp_size pp_size ep_size *cp_size *_dp_size *_tp_size enable_dp_*": ((1,), _ONE_DEVICE),
+    "pp_size ep_size *cp_size *_dp_size *_tp_size enable_dp_*": ((1,), _ONE_WAY),
     "nnodes": ((1,), "use `config` with the `address` of each remote worker"),
     "node_rank disaggregation_*": (("null",), "use `config` with the `address` of each remote worker"),
     "load_format": (("auto", "safetensors", "gguf"), _AS_SAVED),
@@ -119,7 +120,7 @@ def _choose_gpus(keys: dict[str, Any]) -> None:
     first, step = keys.pop("base_gpu_id", 0), keys.pop("gpu_id_step", 1)
     if (first, step) == (0, 1):
         return
-    count = keys.pop("count", 1)
-    if "gpus" in keys or not all(isinstance(number, int) for number in (first, step, count)):
+    count, ranks = keys.pop("count", 1), keys.get("tensor_parallel", 1)
+    if "gpus" in keys or not all(isinstance(number, int) for number in (first, step, count, ranks)):
         raise StartupError("`base_gpu_id` and `gpu_id_step` take whole numbers, and cannot go with `gpus`")
-    keys["gpus"] = [first + step * replica for replica in range(count)]
+    keys["gpus"] = [first + step * number for number in range(count * ranks)]

@@ -72,7 +72,7 @@ class Connection:
     def __init__(self, spec: Spec, link: Link, ready: Ready, group: ReplicaGroup, watcher: Watcher) -> None:
         self.name = spec.name
         # Replicas of one kind give the same weights the same fingerprint.
-        self.kind: Hashable = spec.address, group.command, spec.gpu, group.dtype
+        self.kind: Hashable = spec.address, group.command, spec.gpus, group.dtype
         self.declared = ready  # `ready` is what the config leaves of it
         self.slots: dict[int, Slot] = {}
         self.adapters: set[str] = set()  # the digests that it holds for this router

@@ -89,11 +89,9 @@ class Roster:
 
     def _vacate(self, spec: Spec) -> list[Replica]:
         """A GPU has no memory for a worker beside its successor, so there the old one goes first."""
-        if spec.gpu is None:
-            return []
-        for other in [other for other in self._relieved if other.gpu == spec.gpu]:
+        for other in [other for other in self._relieved if other.gpus & spec.gpus]:
             self._retire(other, self._supervisor.config.fleet.drain_seconds)
-        return [replica for replica in self._retired if replica.spec.gpu == spec.gpu]
+        return [replica for replica in self._retired if replica.spec.gpus & spec.gpus]
 
     def _retire_relieved(self) -> None:
         """Successors that never come up, as after a bad edit, leave the old replicas serving."""

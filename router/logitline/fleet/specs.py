@@ -19,7 +19,7 @@ class Spec(Struct, frozen=True, kw_only=True):
     command: tuple[str, ...] = ()  # of a process that the router starts
     is_worker: bool = False  # the command is a local worker, which still needs an address to listen on
     cpus: frozenset[int] = frozenset()
-    gpu: int | None = None
+    gpus: frozenset[int] = frozenset()
 
     def fights_with(self, other: "Spec") -> bool:
         """A worker's threads spin while they wait for each other, so it must not share their cores."""
@@ -31,14 +31,16 @@ def specs_for(
 ) -> dict[Spec, ReplicaGroup]:
     """`resolved` gives the addresses behind each `dns` entry."""
     specs: dict[Spec, ReplicaGroup] = {}
-    workers = [(group, gpu) for group in config.replicas if group.is_local for gpu in _gpus(group)]
-    shares = iter(share_cores([group.threads for group, gpu in workers if gpu is None], cores))
-    for index, (group, gpu) in enumerate(workers):
-        cpus = next(shares) if gpu is None else []
+    workers = [(group, gpus) for group in config.replicas if group.is_local for gpus in _gpus(group)]
+    shares = iter(share_cores([group.threads for group, gpus in workers if not gpus], cores))
+    for index, (group, gpus) in enumerate(workers):
+        cpus = [] if gpus else next(shares)
         # A worker that has the machine to itself knows best how many threads to run.
         pinned = cpus if len(workers) > 1 or group.threads else []
-        command = tuple(_worker_command(config, group, pinned, gpu))
-        spec = Spec(name=f"local-{index}", command=command, is_worker=True, cpus=frozenset(cpus), gpu=gpu)
+        command = tuple(_worker_command(config, group, pinned, gpus))
+        spec = Spec(
+            name=f"local-{index}", command=command, is_worker=True, cpus=frozenset(cpus), gpus=frozenset(gpus)
+        )
         specs[spec] = group
     engines = [
         (group.command, group) for group in config.replicas if group.command for _ in range(group.size)
@@ -69,27 +71,32 @@ def share_cores(wanted: Sequence[int | None], cores: Sequence[int]) -> list[list
     return shares
 
 
-def _gpus(group: ReplicaGroup) -> Sequence[int | None]:
-    """The GPU of each worker in the group. Without a list, they count from 0."""
-    return group.gpus or (range(group.size) if group.device == "cuda" else [None] * group.size)
+def _gpus(group: ReplicaGroup) -> list[Sequence[int]]:
+    """Those of each worker in the group, one for each of its ranks. Without a list, they count from 0."""
+    gpus = group.gpus or range(group.size * group.ranks if group.device == "cuda" else 0)
+    return [gpus[worker * group.ranks : (worker + 1) * group.ranks] for worker in range(group.size)]
 
 
-def _worker_command(config: Config, group: ReplicaGroup, cpus: list[int], gpu: int | None) -> Iterator[str]:
+def _worker_command(
+    config: Config, group: ReplicaGroup, cpus: list[int], gpus: Sequence[int]
+) -> Iterator[str]:
     # -P keeps a user's files in the current folder from shadowing the worker's imports.
     yield from (sys.executable, "-P", "-m", "logitline_worker")
-    options = {
+    options: dict[str, object] = {
         "threads": len(cpus) or group.threads,
         "cpus": ",".join(map(str, cpus)) or None,
         "slots": None if group.slots is None else max(group.slots, 1),
         "context": group.context,
         "kv-tokens": group.kv_tokens,
         "step-tokens": group.step_tokens,
-        "device": None if gpu is None else f"cuda:{gpu}",
+        "device": f"cuda:{','.join(map(str, gpus))}" if gpus else None,
         "dtype": group.dtype,
         "draft-model": group.draft_model,
         "revision": config.revision,
         "tokenizer": config.tokenizer,
     }
+    if group.ranks > 1:
+        options |= {"tensor-parallel": group.ranks, "lease-seconds": max(config.fleet.lease_seconds, 1)}
     yield from (f"--{name}={value}" for name, value in options.items() if value is not None)
     if group.speculation is False:
         yield "--no-speculation"

@@ -63,6 +63,7 @@ def test_a_random_seed_replays_a_whole_program():
         ({"max_running_requests": 4, "chunked_prefill_size": 64}, {"slots": 4, "step_tokens": 64}),
         ({"context_length": 9, "max_total_tokens": 99}, {"context": 9, "kv_tokens": 99}),
         ({"dp_size": 2, "base_gpu_id": 1, "gpu_id_step": 2}, {"gpus": [1, 3]}),
+        ({"tp_size": 2, "dp_size": 2, "base_gpu_id": 1}, {"tensor_parallel": 2, "gpus": [1, 2, 3, 4]}),
         ({"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": "a"}, {"draft_model": "a"}),
         ({"dtype": "half", "threads": 2}, {"dtype": "float16", "threads": 2}),
         ({"chunked_prefill_size": -1, "mem_fraction_static": 0.8, "log_level": "error"}, {}),
@@ -76,7 +77,7 @@ def test_sglangs_arguments_become_ours(theirs, ours):
 @pytest.mark.parametrize(
     ("arguments", "instead"),
     [
-        ({"tp_size": 2}, "replicas"),
+        ({"pp_size": 2}, "tp_size"),
         ({"dp_size": 2, "replicas": 2}, "replicas"),
         ({"quantization": "fp8"}, "model_path"),
         ({"mem_fraction_static": 0.5, "device": "cuda"}, "kv_tokens"),

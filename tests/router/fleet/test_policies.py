@@ -72,6 +72,9 @@ def test_local_workers_get_their_cores_or_their_gpu():
     assert worker_flags() == worker_flags(device="auto") == ["m"]
     assert worker_flags(count=2, slots=8) == [f"--threads=2 --cpus={c} --slots=8 m" for c in ("4,5", "6,7")]
     assert worker_flags(gpus=[3, 1]) == ["--device=cuda:3 m", "--device=cuda:1 m"]
+    assert worker_flags(gpus=[3, 1, 0, 2], tensor_parallel=2) == [
+        f"--device=cuda:{gpus} --tensor-parallel=2 --lease-seconds=10.0 m" for gpus in ("3,1", "0,2")
+    ]
     assert worker_flags(device="cuda", dtype="float32") == ["--device=cuda:0 --dtype=float32 m"]
 
 

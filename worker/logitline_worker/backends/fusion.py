@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
+from logitline_worker.backends.group.ops import Columns
 from logitline_worker.graph import ops
 from logitline_worker.graph.rotary import Rotary
 from logitline_worker.graph.values import Add, Graph, Node, Op, Value
@@ -14,6 +15,7 @@ Kind = TypeVar("Kind", bound=Op)
 @dataclass(frozen=True)
 class Lookup(ops.Embed):
     onto: Value | None = None  # is added to the result
+    first: int = 0  # the entry at which the table starts; a row that it lacks gets any other
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Matmul(ops.Linear):
 @dataclass(frozen=True)
 class Mixture(ops.Experts):
     site: int = -1  # that of its first matrix
+    gates: Columns | None = None  # where ranks divide `up`, and join its results before `down`
 
 
 class HeadChanges(NamedTuple):
@@ -50,8 +53,14 @@ class AttendHeads(ops.Attend):
     changes: HeadChanges = HeadChanges()  # noqa: RUF009
 
 
+class FusedGraph(Graph):
+    """One whose ops are fused already."""
+
+
 def fuse(graph: Graph) -> list[Node]:
     """The same values, with every Embed, Linear, Experts, Store and Attend in its fused form."""
+    if isinstance(graph, FusedGraph):
+        return graph.nodes
     fusion = _Fusion(graph)
     for op, out in graph.nodes:
         fusion.nodes[out.base] = Node(fusion.fused(op), out)

@@ -17,16 +17,10 @@ from logitline_worker.checkpoint.shards import Shards
 from logitline_worker.checkpoint.tensors import Tensors
 
 
-class Checkpoint:
-    def __init__(
-        self,
-        name: str,
-        report: Callable[[str], None],
-        revision: str | None = None,
-        tokenizer: str | None = None,
-        *,
-        predecessor: "Checkpoint | None" = None,
-    ) -> None:
+class SavedModel:
+    """The config and the weights."""
+
+    def __init__(self, name: str, report: Callable[[str], None], revision: str | None = None) -> None:
         self.name = name
         self._report = report
         self._files = files = Files(name, revision)
@@ -36,7 +30,42 @@ class Checkpoint:
             from logitline_worker.checkpoint.gguf.model import GgufModel
 
             self._gguf = GgufModel(files, files.gguf, report)
-        self.config = config = self._gguf.config if self._gguf else files.config()
+        self.config = self._gguf.config if self._gguf else files.config()
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether it is a GGUF file with any quantized tensor."""
+        return self._gguf is not None and self._gguf.container.is_quantized
+
+    @contextmanager
+    def tensors(self, usual_name: Callable[[str], str]) -> Iterator[Tensors]:
+        """All that is read of them must be read within the block."""
+        tensors: Tensors
+        if self._gguf:
+            tensors, check_unchanged = self._gguf.tensors(), self._gguf.container.check_unchanged
+        else:
+            shards = Shards(self._files, self._report)
+            tensors = Tensors(self.name, {usual_name(name): saved for name, saved in shards.tensors.items()})
+            check_unchanged = shards.check_unchanged
+        tensors.revision = self._files.commit
+        yield tensors
+        check_unchanged()
+
+
+class Checkpoint(SavedModel):
+    """With the tokenizer."""
+
+    def __init__(
+        self,
+        name: str,
+        report: Callable[[str], None],
+        revision: str | None = None,
+        tokenizer: str | None = None,
+        *,
+        predecessor: "Checkpoint | None" = None,
+    ) -> None:
+        super().__init__(name, report, revision)
+        files, config = self._files, self.config
         self._first: tuple[str, str | None] = predecessor._first if predecessor else (name, files.commit)
         self._tokenizer_is_given: bool = predecessor._tokenizer_is_given if predecessor else bool(tokenizer)
         served = predecessor._tokenizer if predecessor else None
@@ -56,28 +85,12 @@ class Checkpoint:
         return Checkpoint(name, self._report, commit if name == first_name else None, predecessor=self)
 
     @property
-    def is_quantized(self) -> bool:
-        """Whether it is a GGUF file with any quantized tensor."""
-        return self._gguf is not None and self._gguf.container.is_quantized
-
-    @property
     def tokenizer_json(self) -> str | None:
         return self._tokenizer.json.decode() if self._tokenizer else None
 
     @property
     def tokenizer_digest(self) -> str:
         return self._tokenizer.digest if self._tokenizer else ""
-
-    @contextmanager
-    def tensors(self, usual_name: Callable[[str], str]) -> Iterator[Tensors]:
-        """All that is read of them must be read within the block."""
-        if self._gguf:
-            yield self._gguf.tensors()
-            self._gguf.container.check_unchanged()
-            return
-        shards = Shards(self._files, self._report)
-        yield Tensors(self.name, {usual_name(name): saved for name, saved in shards.tensors.items()})
-        shards.check_unchanged()
 
     def _read_tokenizer(
         self, model: Files, given: str | None, config: dict[str, Any]

@@ -27,10 +27,12 @@ class Tensors:
 
     # GGUF has a few tensors as ops take them: no matrix transposed or interleaved, and no norm less 1.
     is_gguf = False
+    revision: str | None = None  # the commit of a source on the hub
 
     def __init__(self, source: str = "", saved: Mapping[str, Saved] | None = None) -> None:
         self.source, self._saved, self._prefix = source, saved, ""
         self.taken: dict[str, tuple[int, ...]] = {}
+        self._digests: dict[tuple[str, ...], str] = {}
 
     def __truediv__(self, name: str) -> Self:
         view = copy.copy(self)
@@ -64,6 +66,11 @@ class Tensors:
 
     def digest(self, names: Iterable[str]) -> str:
         """Covers the names, types and values of these tensors, in this order."""
+        if (names := tuple(names)) not in self._digests:
+            self._digests[names] = self._digest(names)
+        return self._digests[names]
+
+    def _digest(self, names: Iterable[str]) -> str:
         digest = hashlib.sha256()
         for name in names:
             tensor = (self._saved or {})[name].read()

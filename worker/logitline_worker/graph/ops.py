@@ -125,6 +125,10 @@ class Experts(Op):
         tuple[Layer, ...], ...
     ] = ()  # as a Linear's: of each expert's up, and then of each one's down
 
+    @property
+    def width(self) -> int:
+        return self.down.shape[1]
+
 
 @dataclass(frozen=True)
 class Convolve(Op):

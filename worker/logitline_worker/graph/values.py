@@ -1,5 +1,6 @@
 """A graph is a list of ops. Each makes one value: a row of numbers for every position."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from itertools import accumulate
 from typing import NamedTuple
@@ -75,11 +76,21 @@ class Node(NamedTuple):
     out: Value
 
 
+class Origin(NamedTuple):
+    """What another process needs to build the same graph, and to show that it has."""
+
+    model: str
+    revision: str | None
+    context: int | None  # the one that was asked for
+    fingerprint: Callable[[str], str]  # from a back end's identity
+
+
 class Graph:
     """Its last value is the logits."""
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
+        self.origin: Origin | None = None
 
     @property
     def weights(self) -> set[Weight]:

@@ -4,13 +4,14 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from logitline_worker.graph.quantized import KINDS, Quantized
+from logitline_worker.graph.quantized import KINDS, Array, Quantized
 
 LARGEST_MXFP4_SCALE = 252  # above it, a value may be infinite in float32
-_OUTPUTS_TOGETHER = 16  # a back end may need so many of one kind
+OUTPUTS_TOGETHER = 16  # a back end may need so many of one kind
 _MXFP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
@@ -90,6 +91,25 @@ class Weight:
 
         return replace(self, shape=self.changed(change).shape, stored=stored)
 
+    def picked(self, outputs: Array, dimension: int = 0) -> "Weight":
+        """Only these, which are in rising order. It keeps its format, since no block spans two outputs."""
+        if self.parts:
+            ends = np.cumsum([part.shape[0] for part in self.parts])
+            each = zip(self.parts, np.split(outputs, np.searchsorted(outputs, ends[:-1])), ends, strict=True)
+            return joined([part.picked(own - end + part.shape[0]) for part, own, end in each if len(own)])
+
+        def of(array: Tensor) -> Tensor:
+            return array.index_select(dimension, torch.from_numpy(outputs))
+
+        def stored() -> Tensor | Mxfp4 | Quantized:
+            whole = self.stored()
+            if isinstance(whole, Mxfp4):
+                return Mxfp4(of(whole.codes), of(whole.scales))
+            return replace(whole, data=of(whole.data)) if isinstance(whole, Quantized) else of(whole)
+
+        shape = (*self.shape[:dimension], len(outputs), *self.shape[dimension + 1 :])
+        return replace(self, shape=shape, stored=stored)
+
     def mapped(self, function: Callable[[Tensor], Tensor]) -> "Weight":
         """With each value changed, in float32."""
         return Weight(self.shape, 32, lambda: function(self.read().float()))
@@ -104,7 +124,7 @@ def joined(parts: Sequence[Weight]) -> Weight:
     def stored() -> Tensor:
         return torch.cat([part.read() for part in parts])
 
-    if all(part.is_quantized and part.shape[0] % _OUTPUTS_TOGETHER == 0 for part in parts):
+    if all(part.is_quantized and part.shape[0] % OUTPUTS_TOGETHER == 0 for part in parts):
         bits = sum(part.bits * part.size for part in parts) / math.prod(shape)
         return Weight(shape, bits, stored, is_quantized=True, parts=tuple(parts))
     bits = max(32 if part.is_quantized else part.bits for part in parts)

@@ -103,7 +103,7 @@ class Decoder(Struct, kw_only=True, dict=True):
             raise LoadError(
                 f"config.json sets partial_rotary_factor, which {self.architecture} does not have"
             )
-        return rope.up_to(vars(self).get("longest", 0))
+        return rope.up_to(self.longest)
 
     def rope_options(self, layer: int) -> dict[str, Any]:
         return self.rope_scaling or self.rope_parameters or {}
@@ -121,6 +121,11 @@ class Decoder(Struct, kw_only=True, dict=True):
     def serve_up_to(self, context: int | None) -> None:
         """For maths that depends on the longest sequence, which must not be that of a request."""
         vars(self)["longest"] = context or 0
+
+    @property
+    def longest(self) -> int:
+        asked: int = vars(self).get("longest", 0)
+        return asked
 
     def describe(self) -> dict[str, Any]:
         """All that decides the maths. A field at its default is left out, so a new one changes nothing."""

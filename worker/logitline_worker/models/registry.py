@@ -2,6 +2,7 @@
 
 import pkgutil
 import re
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -10,9 +11,10 @@ import msgspec
 from logitline_protocol.engine import LoadError
 from logitline_protocol.files import converted
 from logitline_worker.checkpoint.tensors import Tensors
-from logitline_worker.graph.values import Graph
+from logitline_worker.graph.values import Graph, Origin
 from logitline_worker.models import families
 from logitline_worker.models.decoder import Decoder
+from logitline_worker.models.fingerprint import fingerprint
 from logitline_worker.models.options import refuse_options
 from logitline_worker.progress import report
 
@@ -56,6 +58,8 @@ def read_family(config: dict[str, Any], context: int | None = None) -> Decoder:
 
 def build(decoder: Decoder, weights: Tensors) -> Graph:
     graph = Graph()
+    covered = partial(fingerprint, decoder=decoder, weights=weights)
+    graph.origin = Origin(weights.source, weights.revision, decoder.longest or None, covered)
     logits = decoder.build(graph, weights)
     assert logits == graph.nodes[-1].out
     for name in weights.untaken:

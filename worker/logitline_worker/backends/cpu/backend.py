@@ -41,7 +41,11 @@ class CpuBackend:
     compiles_aside = True
     takes_adapters = True
 
-    def __init__(self, threads: int, report: Callable[[str], None], dtype: str = "float32") -> None:
+    def __init__(
+        self, threads: int, report: Callable[[str], None], dtype: str = "float32", ranks_here: int = 1
+    ) -> None:
+        """`ranks_here` are the processes of its group that divide this machine's memory."""
+        self._ranks_here = ranks_here
         # Raise the number with any change to an order of operations, here or in the sampler.
         self.identity = f"cpu-1 {dtype}"
         self._has_integers = dtype == "int16"
@@ -73,7 +77,7 @@ class CpuBackend:
 
     def cache_bytes(self, graph: Graph) -> int:
         # At an update, the process still has the old weights.
-        integral, memory = self._integral(graph), usable_memory()
+        integral, memory = self._integral(graph), usable_memory() // self._ranks_here
         weights = sum((strip_bytes if each in integral else stored_bytes)(each) for each in graph.weights)
         taken = max(resident_memory(), _OWN_BYTES)
         free = memory - taken
@@ -82,7 +86,7 @@ class CpuBackend:
                 f"this model's weights take {weights / 2**30:.1f} GiB, which does not fit the "
                 f"{memory / 2**30:.1f} GiB of memory here, of which the worker has {taken / 2**30:.1f}"
             )
-        size = min(memory // 4, _MOST_CACHE_BYTES, (free - weights) * 3 // 4)
+        size = min(memory // 4, _MOST_CACHE_BYTES // self._ranks_here, (free - weights) * 3 // 4)
         if (mappable := mappable_memory()) is not None:
             # Buffers, threads and the weights of an update are yet to come.
             size = min(size, max(mappable - weights, 0) // 3)

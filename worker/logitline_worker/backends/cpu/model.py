@@ -56,8 +56,9 @@ class CpuModel:
         holdings.seal()
 
     def extend(self, spans: Sequence[Span]) -> None:
-        # Rows that are neighbours read their adapter once.
-        self._extend.run(sorted(spans, key=lambda span: id(span.adapter)))
+        # Rows that are neighbours read their adapter once. All ranks of a group must find the same order.
+        places: dict[int, int] = {}
+        self._extend.run(sorted(spans, key=lambda span: places.setdefault(id(span.adapter), len(places))))
 
     def read(self, spans: Sequence[Span]) -> Tensor:
         self._read.run(spans)

@@ -19,6 +19,7 @@ from logitline_worker.backends.cpu.simd import LANES
 from logitline_worker.backends.cpu.team import TASK_FIELDS, Team
 from logitline_worker.backends.cpu.tile import PANEL
 from logitline_worker.backends.cpu.weights import Panels, store_weights
+from logitline_worker.backends.group.ops import Columns
 from logitline_worker.backends.interface import Span
 from logitline_worker.graph.values import Value
 from logitline_worker.graph.weight import Weight
@@ -86,6 +87,8 @@ class Program:
         self.rows = Rows(tile_rows)
         self.tasks = self._adapted_tasks = np.empty((0, TASK_FIELDS), np.int64)
         self._homes = homes
+        # What Python does within a run, after so many tasks of a run without adapters, and of one with them.
+        self._pauses: list[tuple[tuple[int, int], Callable[[Sequence[Span]], None]]] = []
         self._referenced: list[object] = []  # tasks hold bare addresses
 
     def __getitem__(self, value: Value | None) -> Any:
@@ -114,9 +117,23 @@ class Program:
         """A task that runs without adapters leave out, since even an empty one costs the threads a little."""
         self._adapted_tasks = np.vstack([self._adapted_tasks, self._task(kernel, rows, count, 1, arguments)])
 
+    def add_pause(self, work: Callable[[Sequence[Span]], None]) -> None:
+        self._pauses.append(((len(self.tasks), len(self._adapted_tasks)), work))
+
+    def add_columns(self, columns: Columns, own: Tensor, out: Tensor) -> None:
+        """A pause in which the ranks join theirs. The buffers may have several rows for each of a run's."""
+        counts, each = self.rows.record["count"], len(own) // self.capacity
+        self.add_pause(lambda spans: columns.join(own[: counts[0] * each], out[: counts[0] * each]))
+
     def run(self, spans: Sequence[Span]) -> None:
         self.rows.fill(spans)
-        self.holdings.team.run(self._adapted_tasks if self.rows.is_adapted else self.tasks)
+        team, is_adapted, start = self.holdings.team, self.rows.is_adapted, 0
+        tasks = self._adapted_tasks if is_adapted else self.tasks
+        for ends, work in self._pauses:
+            team.run(tasks[start : ends[is_adapted]])
+            work(spans)
+            start = ends[is_adapted]
+        team.run(tasks[start:])
 
     def _task(
         self,

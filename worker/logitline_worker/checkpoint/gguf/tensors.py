@@ -71,7 +71,7 @@ class GgufTensors(Tensors):
         self.taken[name] = shape
         return self._restored(name, self._weight(self._own_name(name), shape))
 
-    def digest(self, names: Iterable[str]) -> str:
+    def _digest(self, names: Iterable[str]) -> str:
         """Covers the file's own tensors that were taken, however they are ordered and split."""
         return self._container.digest(sorted(self._rows_left))
 

@@ -121,10 +121,17 @@ def sum_strips(job: Record, panel: int, first: int, count: int, sums: Pointer, s
         start += depth
 
 
+@inline
+def entry_of(job: Record, rows: Record, row: int) -> int:
+    """A row's place in a table that starts at entry `first`, or the nearest that the table has."""
+    entry: int = int64(int32s(rows.positions if job.by_position else rows.tokens)[row]) - job.first
+    return min(max(entry, 0), int64(job.last))
+
+
 def look_up_strips(job: Record, rows: Record, item: int, scratch: Pointer) -> None:
     """Embedding. The table is stored like any matrix, so that a tied output head needs no second copy."""
     for row in rows_of_group(rows, item):
-        number, column = divmod(int64(int32s(rows.positions if job.by_position else rows.tokens)[row]), LANES)
+        number, column = divmod(entry_of(job, rows, row), LANES)
         out, onto = floats(job.out) + row * job.out_stride, floats(job.onto) + row * job.onto_stride
         for start in range(0, job.width, job.block):
             _unpack(
@@ -145,6 +152,6 @@ def look_up_strips(job: Record, rows: Record, item: int, scratch: Pointer) -> No
 _FLOATS = types.CPointer(types.float32)
 SUM_STRIPS = Kernel(sum_strips, INTEGERS, (types.int64, types.int64, types.int64, _FLOATS, _FLOATS))
 LOOK_UP_STRIPS = Kernel(
-    look_up_strips, job_type("strips block width by_position onto onto_stride out out_stride")
+    look_up_strips, job_type("strips block width by_position first last onto onto_stride out out_stride")
 )
 KERNELS = [SUM_STRIPS, LOOK_UP_STRIPS]

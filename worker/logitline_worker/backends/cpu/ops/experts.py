@@ -253,13 +253,14 @@ def _record(program: Program, op: Mixture, out: Value) -> None:
         "blocks": allocate((experts + program.capacity * chosen // ROW_BLOCK,), _BLOCK),
         "block_count": block_count,
     }
-    copies = program.room("copies for experts", out.width, chosen)
+    copies = program.room("copies for experts", op.x.width, chosen)
     gates = program.room("gates of experts", op.down.shape[2], chosen)
+    own_gates = program.room("a rank's gates", op.up.shape[1] // 2, chosen) if op.gates else gates
     program.add(_PLAN_EXPERTS, np.ones(1, np.int64), 1, **plan)
-    program.add(_COPY, "count", 1, plan=plan, width=out.width, x=program[op.x], copies=copies)
+    program.add(_COPY, "count", 1, plan=plan, width=op.x.width, x=program[op.x], copies=copies)
     copied_rows = _record_cut(program, op, plan)
     for weight, bias, gate, x, result, site in (
-        (op.up, op.up_bias, op.activation, copies, gates, op.site),
+        (op.up, op.up_bias, op.activation, copies, own_gates, op.site),
         (op.down, op.down_bias, None, gates, copies, op.site + experts),
     ):
         matmuls = _matmuls(program, weight, bias, gate, x, result)
@@ -276,6 +277,8 @@ def _record(program: Program, op: Mixture, out: Value) -> None:
             site=site,
             copies=copied_rows,
         )
+        if gate and op.gates:
+            program.add_columns(op.gates, own_gates, gates)
     program.add(_MIX, "count", 1, plan=plan, width=out.width, x=program[out], copies=copies)
 
 

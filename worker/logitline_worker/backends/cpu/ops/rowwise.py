@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from logitline_worker.backends.cpu.integers.strips import Strips
-from logitline_worker.backends.cpu.integers.sums import LOOK_UP_STRIPS
+from logitline_worker.backends.cpu.integers.sums import LOOK_UP_STRIPS, entry_of
 from logitline_worker.backends.cpu.kernel import Kernel, job_type
 from logitline_worker.backends.cpu.program import Holdings, Program
 from logitline_worker.backends.cpu.rows import page_of, rows_of_group
@@ -19,7 +19,6 @@ from logitline_worker.backends.cpu.simd import (
     floats,
     fma,
     int32s,
-    int64,
     lane_sum,
     load,
     routine,
@@ -67,8 +66,7 @@ def embed(job: Record, rows: Record, item: int, scratch: Pointer) -> None:
     """The table is stored like any matrix, so that a tied output head needs no second copy."""
     table = job.table
     for row in rows_of_group(rows, item):
-        entry = int64(int32s(rows.positions if job.by_position else rows.tokens)[row])
-        panel, column = divmod(entry, PANEL)
+        panel, column = divmod(entry_of(job, rows, row), PANEL)
         escape = first_escape(table, panel)
         for start in range(0, table.inputs, _EMBED_CHUNK):
             count = min(_EMBED_CHUNK, table.inputs - start)
@@ -93,7 +91,7 @@ def stash(job: Record, rows: Record, item: int, scratch: Pointer) -> None:
 
 
 _NORM_ROWS = Kernel(norm_rows, job_type("width x x_stride out out_stride", norm=NORM))
-_EMBED = Kernel(embed, job_type("by_position onto onto_stride out out_stride", table=WEIGHTS))
+_EMBED = Kernel(embed, job_type("by_position first last onto onto_stride out out_stride", table=WEIGHTS))
 _STASH = Kernel(stash, job_type("restore x x_stride width stash stash_stride"))
 
 
@@ -112,6 +110,7 @@ def _record_norm(program: Program, op: Norm, out: Value) -> None:
 def _record_lookup(program: Program, op: Lookup, out: Value) -> None:
     table = program.holdings.panels(op.table)
     fields = {"by_position": op.by == "position", "onto": program[op.onto], "out": program[out]}
+    fields |= {"first": op.first, "last": op.table.shape[0] - 1}
     if isinstance(table, Strips):
         shape = {"block": table.tiled.block, "width": out.width}
         program.add(LOOK_UP_STRIPS, "groups", 1, strips=table.table, **shape, **fields)
