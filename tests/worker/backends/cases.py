@@ -60,6 +60,17 @@ def attention(make, size=32, pairs=16, normed=True, scale=None, sinks=False, lay
     return x
 
 
+def unlike_layers(make):
+    """Their heads differ in number, in size, and in how many share their keys."""
+    x = make.input(48)
+    for number, (heads, kv_heads, size) in enumerate([(2, 2, 32), (8, 1, 16), (4, 2, 16)]):
+        widths, state = (heads * size, kv_heads * size, kv_heads * size), KeyValues(number, kv_heads, size)
+        queries, keys, values = linear(make, x, sum(widths)).split(*widths)
+        apply(ops.Store(keys, values, state))
+        x = apply(ops.Attend(queries, state, 0.2))
+    return x
+
+
 def experts(make, count=5, chosen=2, renormalized=True, kind=SILU, extras=False, mxfp4=False):
     def matrices(outputs, inputs):
         if not mxfp4:
@@ -115,6 +126,7 @@ CASES = {
     "attention, partly rotated": partial(attention, pairs=5),
     "attention, scaled and capped": partial(attention, scale=0.4, softcap=4.0),
     "attention with sinks": partial(attention, sinks=True, window=130, layers=2),
+    "attention of unlike layers": unlike_layers,
     "experts": experts,
     "experts, not renormalized": partial(experts, count=37, chosen=8, renormalized=False),
     "experts with biases and scales": partial(experts, kind=CLAMPED, extras=True),

@@ -2,12 +2,11 @@
 
 import torch
 
-from logitline_worker.backends.cuda.cache import CudaCache
 from logitline_worker.backends.cuda.holdings import Holdings, buffer
 from logitline_worker.backends.cuda.passes import CudaLayout
 from logitline_worker.backends.cuda.recorder import Recorder
 from logitline_worker.backends.fusion import fuse
-from logitline_worker.backends.interface import Span
+from logitline_worker.backends.interface import Capacity, Span
 from logitline_worker.backends.reference import evaluate
 from logitline_worker.graph import ops
 from logitline_worker.graph.state import KeyValues
@@ -45,7 +44,7 @@ class Bench:
         """`stashed` has a width and a type for each."""
         widths, types = tuple(width for width, _ in stashed), tuple(dtype for _, dtype in stashed)
         layout = CudaLayout(states, widths, stashed_types=types)
-        self.backend, self.cache = backend, CudaCache(layout, 12, backend.dtype, backend.device.place)
+        self.backend, self.cache = backend, backend.cache(layout, Capacity(12))
         self.cache.kv[:] = float("nan")
 
     def run(self, spans, record, contents, precise=()):

@@ -14,7 +14,9 @@ KERNELS = {
     "normalize",
     "matmul",
     "store_kv",
-    "prepare_queries",
+    "change_heads",
+    "latents",
+    "deltas",
     "attend",
     "merge",
     "stash",
@@ -46,7 +48,9 @@ def test_every_kernel_fits_the_gpu_and_its_registers(build):
 
 def test_16_bits_use_the_tensor_cores_and_float32_is_not_cut_to_tf32(build):
     for kernel in build["kernels"]:
-        multiplies = kernel["name"] in {"matmul", "attend"} and build["dtype"] != "float32"
+        multiplies = (
+            kernel["name"] in {"matmul", "attend", "latents", "deltas"} and build["dtype"] != "float32"
+        )
         assert bool(kernel["tensor_cores"]) == multiplies and not kernel["tf32"], kernel
 
 

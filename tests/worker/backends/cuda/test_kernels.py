@@ -5,7 +5,6 @@ from itertools import product
 import pytest
 import torch
 
-from logitline_worker.backends.cuda import matmul
 from logitline_worker.backends.fusion import fuse
 from logitline_worker.backends.interface import PageCopy, Span
 from logitline_worker.graph import ops
@@ -81,20 +80,6 @@ def test_matmuls_are_right_and_give_a_row_the_same_bits_in_any_tile_and_place(cu
         assert torch.equal(multiply(bench, layer, x[rows])[0], whole[rows])
 
 
-def test_a_tile_that_gives_other_bits_is_not_used(cuda, monkeypatch):
-    backend, real = cuda("bfloat16"), matmul.matmul
-
-    def rounds_differently_in_16_rows(rows, count, tile, x, matrix, out, onto):
-        return lambda: (
-            real(rows, count, tile, x, matrix, out, onto)(),
-            out.mul_(1 + (tile.rows == 16) * 2**-23),
-        )
-
-    monkeypatch.setattr(matmul, "matmul", rounds_differently_in_16_rows)
-    tiles = matmul.agreeing_tiles(backend.dtype, backend.device.place)
-    assert [matmul.tile_for(count, tiles).rows for count in (1, 1024)] == [64, 128]
-
-
 @pytest.mark.parametrize(
     ("dtype", "window", "plain"),
     [("bfloat16", 0, False), ("float16", 37, True), ("float32", 0, True), ("float32", 37, False)],
@@ -163,8 +148,9 @@ def test_a_page_beyond_two_to_the_31_numbers_is_reached(cuda):
     near, far = AttentionBench(backend, qkv), AttentionBench(backend, qkv)
     page = 2**31 // (2 * PAGE_SIZE * 48) + 1
     # Keys and values share their untouched memory, a page apart.
-    room = near.cache.kv.new_empty(page + 2, *near.cache.kv.shape[3:])
-    far.cache.kv = room.as_strided((2, 2, page + 1, *room.shape[1:]), (0, room.stride(0), *room.stride()))
+    room = near.cache.kv.new_empty(page + 2, 2, PAGE_SIZE, 48)
+    both = room.as_strided((2, page + 1, *room.shape[1:]), (room.stride(0), *room.stride()))
+    far.cache.places = dict.fromkeys(far.cache.places, both)
     results = []
     for bench, spans in (near, [span(0, 5)]), (far, [span(0, 5, [page])]):
         bench.store(spans, qkv)

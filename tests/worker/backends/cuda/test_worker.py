@@ -1,8 +1,6 @@
 """Whole models through the real worker."""
 
 import os
-import random
-import re
 import subprocess
 import sys
 
@@ -15,28 +13,14 @@ from logitline_protocol import codec
 from logitline_protocol.engine import LoadError
 from logitline_protocol.lines import Hello, Ready
 from logitline_worker.backends.cuda.device import Gpu
-from logitline_worker.checkpoint.checkpoint import Checkpoint
 from logitline_worker.checkpoint.tensors import Tensors
 from logitline_worker.graph.ops import Embed
 from logitline_worker.graph.values import Graph
-from logitline_worker.models.registry import FAMILIES, build, read_family
+from logitline_worker.models.registry import build
 from tests.support.graphs import given
-from tests.support.tiny_model import VOCABULARY, write_tiny_model
+from tests.support.tiny_model import write_tiny_model
 from tests.support.worker import Reply, alone, ask, make_worker, request, run
-
-SERVED = {"llama", "mistral", "qwen2", "qwen3", "gpt2", "gpt_neox", "phi3", "smollm3"}
-
-
-def prompt(length, seed=0):
-    return random.Random(seed).choices(range(VOCABULARY), k=length)
-
-
-def logprobs(reply):
-    return [
-        value
-        for scores in reply.prompt_scores + reply.scores
-        for value in (scores.logprob, *scores.top_logprobs)
-    ]
+from tests.worker.backends.cuda.serving import assert_follows_the_cpu, prompt
 
 
 def worker_process(model, *options, through=(), **environment):
@@ -45,20 +29,11 @@ def worker_process(model, *options, through=(), **environment):
     return subprocess.Popen(command, **pipes, text=True, env=os.environ | environment)
 
 
-@pytest.mark.parametrize("family", [family.model_types[0] for family in FAMILIES])
-def test_every_family_gives_the_cpus_tokens_in_float32_or_is_refused_by_name(cuda, tmp_path, family):
-    model = write_tiny_model(tmp_path, family)
-    graph = build(read_family(Checkpoint(str(model), print).config), Tensors())
-    try:
-        cuda("bfloat16").prepare(graph)
-    except LoadError as refusal:
-        named = re.search(r"the op (\w+), which the CUDA back end does not have", str(refusal))
-        assert family not in SERVED and named[1] in {type(node.op).__name__ for node in graph.nodes}
-        return
-    begin = request(prompt(40), 3, seed=3, top_p=0.9, logprobs=2, prompt_logprobs=1, prompt_start=36)
-    found, expected = (alone(make_worker(model, backend), begin) for backend in (cuda("float32"), None))
-    assert found.tokens == expected.tokens
-    assert logprobs(found) == pytest.approx(logprobs(expected), abs=2e-5)
+@pytest.mark.parametrize("family", ["gpt2", "gpt_oss", "qwen3_5_text"])
+def test_float32_gives_the_cpus_tokens_and_experts_with_adapters_in_the_batch(cuda, tmp_path, family):
+    """families.py has the others."""
+    model = write_tiny_model(tmp_path, family, num_hidden_layers=2, sliding_window=5)
+    assert_follows_the_cpu(cuda, model, 9)
 
 
 def test_a_reply_has_the_same_bits_in_any_batch_chunking_and_cache_state(cuda, tiny):

@@ -6,9 +6,7 @@ order; a block that a row cannot see leaves its sum as it was. `merge` then adds
 """
 
 import math
-from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
@@ -19,13 +17,11 @@ from logitline_worker.backends.cuda.rows import (
     POSITION,
     ROW_COUNT,
     TILE_COUNT,
-    TILE_PAGES,
     TILE_ROWS,
     TILE_START,
     field,
 )
 from logitline_worker.backends.cuda.rowwise import own_tile
-from logitline_worker.graph.ops import Attend
 from logitline_worker.graph.state import PAGE_SIZE
 
 LOG2_E = tl.constexpr(math.log2(math.e))  # scores are multiplied by it, for exp2
@@ -35,22 +31,11 @@ _PAGE = tl.constexpr(PAGE_SIZE)
 _NO_PEAK = tl.constexpr(-1e30)  # finite, so that the difference of two is no NaN
 
 
-class AttentionTile(NamedTuple):
-    """One for a model and compute type, because its shape decides the order of the softmax's sums."""
-
-    queries: int  # the heads that share a key head, of as many consecutive rows as fit
-    keys: int
-    columns: int
-    rows: int
-
-
-def attention_tile(op: Attend, dtype: torch.dtype) -> AttentionTile:
-    group = op.queries.width // (op.state.heads * op.state.head_size)
-    columns = triton.next_power_of_2(op.state.head_size)
-    # Larger ones would outgrow the registers or the shared memory.
-    side = 16 if dtype == torch.float32 else 64 if columns <= 128 else 32
-    queries = max(side, triton.next_power_of_2(group))
-    return AttentionTile(queries, side, columns, queries // group)
+@triton.jit
+def _is_seen(split: tl.tensor, first: tl.tensor, last: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
+    """Whether the positions from `first` to `last` see any that are dealt to `split`."""
+    oldest = tl.maximum(first - WINDOW + 1, 0) // _STRIPE if WINDOW else 0
+    return (split - oldest) & (SPLITS - 1) <= last // _STRIPE - oldest
 
 
 @triton.jit
@@ -72,7 +57,7 @@ def _pages(table: tl.tensor, positions: tl.tensor, end: tl.tensor) -> tl.tensor:
     return tl.load(table + positions // _PAGE, mask=positions < end, other=0)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["fewest", "most"])
 def attend(
     rows: tl.tensor,
     queries: tl.tensor,  # [row, head, WIDTH]
@@ -81,6 +66,9 @@ def attend(
     sums: tl.tensor,  # [row, head, split, WIDTH]
     scales: tl.tensor,  # [row, head, split, 2]: the highest score, and the total weight relative to it
     scale: tl.tensor,
+    fewest: tl.tensor,
+    most: tl.tensor,
+    PAGES: tl.constexpr,
     SOFTCAP: tl.constexpr,
     WINDOW: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -90,17 +78,22 @@ def attend(
     KEYS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """Over the run's tiles that have from `fewest` to `most` rows, in pieces of as many as QUERIES holds."""
     RUN: tl.constexpr = _STRIPE // KEYS
+    ROWS: tl.constexpr = QUERIES // GROUP
     lane, column = tl.arange(0, QUERIES), tl.arange(0, COLUMNS)[None, :]
     splits = tl.minimum(tl.load(rows + LAST_POSITION).to(tl.int32) // _STRIPE + 1, SPLITS)
-    items = tl.load(rows + TILE_COUNT).to(tl.int32) * KV_HEADS * splits
+    tiles = tl.load(rows + TILE_COUNT).to(tl.int32)
+    items = (most + ROWS - 1) // ROWS * tiles * KV_HEADS * splits
     for item in range(tl.program_id(0), items, tl.num_programs(0)):
-        split, head, tile = item % splits, item // splits % KV_HEADS, item // splits // KV_HEADS
-        start, count = field(rows, tile, TILE_START), field(rows, tile, TILE_ROWS).to(tl.int32)
+        split, head, piece = item % splits, item // splits % KV_HEADS, item // splits // KV_HEADS
+        tile, done = piece % tiles, piece // tiles * ROWS
+        size = field(rows, tile, TILE_ROWS).to(tl.int32)
+        start, count = field(rows, tile, TILE_START) + done, tl.minimum(size - done, ROWS)
         first = field(rows, start, POSITION).to(tl.int32)
         end = first + count
-        if split * _STRIPE < end:
-            table = field(rows, tile, TILE_PAGES).to(tl.pointer_type(tl.int32))
+        if (fewest <= size) & (size <= most) & (count > 0) & _is_seen(split, first, end - 1, WINDOW):
+            table = field(rows, tile, PAGES).to(tl.pointer_type(tl.int32))
             live, position = lane // GROUP < count, (first + lane // GROUP)[:, None]
             index = ((start + lane // GROUP) * KV_HEADS + head) * GROUP + lane % GROUP
             inside = live[:, None] & (column < WIDTH)
@@ -118,8 +111,10 @@ def attend(
                 seen = _positions(block, split, KEYS)
                 offset = cache_offset(pages, head, seen, KV_HEADS, WIDTH)[:, None] + column
                 pages = _pages(table, _positions(block + 1, split, KEYS), end)
-                # What lies past the end is never loaded: a recycled page may hold anything.
+                # What lies past the end or behind the window is never loaded: its page may hold anything.
                 stored = (seen < end)[:, None] & (column < WIDTH)
+                if WINDOW:
+                    stored &= (seen > first - WINDOW)[:, None]
                 key = tl.load(keys + offset, mask=stored, other=0)
                 value = tl.load(values + offset, mask=stored, other=0)
 
@@ -150,26 +145,28 @@ def merge(
     sinks: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
+    WINDOW: tl.constexpr,
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Over the splits that have begun by the row's own position, whatever else its tile held."""
+    """Over the splits of which the row itself sees any, whatever else its tile held."""
     count = tl.load(rows + ROW_COUNT) * HEADS
     index, column, live = own_tile(count, WIDTH, ROWS, COLUMNS)
     row, split = index // HEADS, tl.arange(0, SPLITS)[None, :]
-    part, begun = index * SPLITS + split, (index < count) & (split * _STRIPE <= field(rows, row, POSITION))
-    peaks = tl.load(scales + part * 2, mask=begun, other=_NO_PEAK)
+    position = field(rows, row, POSITION)
+    part, seen = index * SPLITS + split, (index < count) & _is_seen(split, position, position, WINDOW)
+    peaks = tl.load(scales + part * 2, mask=seen, other=_NO_PEAK)
     top = tl.max(peaks, 1, keep_dims=True)
     if sinks is not None:
         sink = tl.load(sinks + index % HEADS) * LOG2_E
         top = tl.maximum(top, sink)
     fades = tl.exp2(peaks - top)
-    weight = tl.sum(fades * tl.load(scales + part * 2 + 1, mask=begun, other=0), 1, keep_dims=True)
+    weight = tl.sum(fades * tl.load(scales + part * 2 + 1, mask=seen, other=0), 1, keep_dims=True)
     if sinks is not None:
         weight += tl.exp2(sink - top)
     places = sums + part[:, :, None] * WIDTH + column[:, None, :]
-    totals = tl.load(places, mask=begun[:, :, None] & live[:, None, :], other=0)
+    totals = tl.load(places, mask=seen[:, :, None] & live[:, None, :], other=0)
     result = tl.sum(totals * fades[:, :, None], 1) / weight
     tl.store(out + row * out_stride + index % HEADS * WIDTH + column, result, mask=live)

@@ -7,15 +7,17 @@ import triton
 from torch import Tensor
 
 from logitline_protocol.engine import LoadError
-from logitline_worker.backends.cuda.cache import CudaCache, page_bytes
+from logitline_worker.backends.cuda.adapters import CudaAdapter
+from logitline_worker.backends.cuda.cache import CudaCache, unit_bytes
 from logitline_worker.backends.cuda.device import open_device, room_for
 from logitline_worker.backends.cuda.holdings import Holdings, buffer, stored_bytes
 from logitline_worker.backends.cuda.matmul import agreeing_tiles
 from logitline_worker.backends.cuda.model import CudaModel
 from logitline_worker.backends.cuda.passes import prepare
+from logitline_worker.backends.cuda.recorder import RECORDERS
 from logitline_worker.backends.cuda.select import Selected, collect, select
 from logitline_worker.backends.interface import Capacity
-from logitline_worker.backends.passes import Layout, Passes
+from logitline_worker.backends.passes import Layout, Passes, refuse_missing
 from logitline_worker.backends.picks import PickResults, PickTable
 from logitline_worker.graph.adapters import Delta, Site
 from logitline_worker.graph.state import PAGE_SIZE
@@ -36,7 +38,7 @@ class CudaBackend:
     cheap_rows = 32
     attended = 2**31
     compiles_aside = False  # another thread would disturb the capture of a graph
-    takes_adapters = False
+    takes_adapters = True
 
     def __init__(self, device: str, dtype: str | None, report: Callable[[str], None]) -> None:
         self.device = open_device(device)
@@ -52,10 +54,12 @@ class CudaBackend:
         return self
 
     def prepare(self, graph: Graph) -> Passes:
-        return prepare(graph, self.dtype)
+        passes = prepare(graph, self.dtype)
+        refuse_missing(passes, RECORDERS, "the CUDA back end")
+        return passes
 
     def bytes_of(self, layout: Layout) -> Capacity:
-        return Capacity(page_bytes(layout, self.dtype))
+        return unit_bytes(layout, self.dtype)
 
     def cache_bytes(self, graph: Graph) -> int:
         weights = sum(stored_bytes(weight, self.dtype) for weight in graph.weights)
@@ -70,11 +74,11 @@ class CudaBackend:
         # An update loads new weights beside the old. Room is left if it costs at most half the cache.
         if 2 * weights <= free:
             free -= weights
-        return min(free, _MOST_PAGES * page_bytes(self.prepare(graph).layout, self.dtype))
+        return min(free, _MOST_PAGES * self.bytes_of(self.prepare(graph).layout).pages)
 
     def cache(self, layout: Layout, capacity: Capacity) -> CudaCache:
         with room_for(f"a KV cache of {capacity.pages * PAGE_SIZE} tokens: lower --kv-tokens or --context"):
-            return CudaCache(layout, capacity.pages, self.dtype, self.device.place)
+            return CudaCache(layout, capacity, self.dtype, self.device.place)
 
     def compile(
         self, passes: Passes, cache: CudaCache, rows: int, context: int, progress: Callable[[float], None]
@@ -82,8 +86,9 @@ class CudaBackend:
         with room_for("a step's activations: lower --step-tokens or --kv-tokens"):
             return CudaModel(passes, Holdings(self.device, self.tiles, cache, context), rows, progress)
 
-    def hold_adapter(self, sites: Sequence[Site], deltas: Sequence[Sequence[Delta]]) -> None:
-        raise LoadError("the CUDA back end does not take adapters")
+    def hold_adapter(self, sites: Sequence[Site], deltas: Sequence[Sequence[Delta]]) -> CudaAdapter:
+        with room_for("this adapter: unload another, or lower --kv-tokens"):
+            return CudaAdapter(sites, deltas, self.dtype, self.device.place)
 
     def buffer(self, rows: int, width: int) -> Tensor:
         return buffer(rows, width, torch.float32, self.device.place)

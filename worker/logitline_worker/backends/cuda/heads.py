@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from logitline_worker.backends.cuda.rows import POSITION, ROW_COUNT, SLOT, field
+from logitline_worker.backends.cuda.rows import POSITION, ROW_COUNT, field
 from logitline_worker.backends.cuda.rowwise import inverse_rms, own_tile
 from logitline_worker.graph.state import PAGE_SIZE
 
@@ -46,14 +46,15 @@ def _prepared(
 
 
 @triton.jit
-def prepare_queries(
+def change_heads(
     rows: tl.tensor,
     x: tl.tensor,
     x_stride: tl.tensor,
     rotary: tl.tensor,
     norm: tl.tensor,
     epsilon: tl.tensor,
-    queries: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
     HEADS: tl.constexpr,
     PAIRS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -61,10 +62,10 @@ def prepare_queries(
     COLUMNS: tl.constexpr,
 ) -> None:
     index, column, live = own_tile(tl.load(rows + ROW_COUNT) * HEADS, WIDTH, ROWS, COLUMNS)
-    row = index // HEADS
-    heads = x + row * x_stride + index % HEADS * WIDTH
-    query = _prepared(heads, column, live, field(rows, row, POSITION), rotary, norm, epsilon, PAIRS, WIDTH)
-    tl.store(queries + index * WIDTH + column, query, mask=live)
+    row, start = index // HEADS, index % HEADS * WIDTH
+    heads = x + row * x_stride + start
+    changed = _prepared(heads, column, live, field(rows, row, POSITION), rotary, norm, epsilon, PAIRS, WIDTH)
+    tl.store(out + row * out_stride + start + column, changed, mask=live)
 
 
 @triton.jit
@@ -79,6 +80,7 @@ def store_kv(
     epsilon: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    SLOTS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     PAIRS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -91,11 +93,11 @@ def store_kv(
     key = _prepared(heads, column, live, field(rows, row, POSITION), rotary, norm, epsilon, PAIRS, WIDTH)
     key = key.to(keys.dtype.element_ty).to(tl.float32)
     value = tl.load(new_values + row * new_values_stride + head * WIDTH + column, mask=live, other=0)
-    value = value.to(tl.float32)
+    value = value.to(values.dtype.element_ty).to(tl.float32)
     # A dot multiplies a masked position's value by 0, so an overflow there would reach earlier rows.
     # It is kept as a NaN in the key instead, which reaches exactly the rows that attend to it.
     finite = (tl.abs(key) < float("inf")) & (tl.abs(value) < float("inf"))
-    slot = field(rows, row, SLOT)
+    slot = field(rows, row, SLOTS)
     offset = cache_offset(slot // _PAGE, head, slot, KV_HEADS, WIDTH) + column
     tl.store(keys + offset, tl.where(finite, key, float("nan")), mask=live)
     tl.store(values + offset, tl.where(finite, value, 0), mask=live)

@@ -1,7 +1,7 @@
 """One pass as a list of launches, so that it is one launch of a CUDA graph.
 
-There is a CUDA graph for each power of two of rows. Its grids cover that many, and the kernels leave out
-the rows that a run does not have.
+There is a CUDA graph for each power of two of rows, with and without the adapters' launches. Its grids cover
+that many rows, and the kernels leave out those that a run does not have.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,13 +15,18 @@ from logitline_worker.backends.interface import Span
 class CudaProgram:
     def __init__(self, device: Device, capacity: int, tile_rows: int) -> None:
         self.rows, self._device = Rows(capacity, tile_rows, device.place), device
-        sizes = [1 << power for power in range((capacity - 1).bit_length())] + [capacity]
-        self._launches: dict[int, list[Launch]] = {size: [] for size in sizes}
-        self._graphs: dict[int, Work] = {}
+        self._sizes = [1 << power for power in range((capacity - 1).bit_length())] + [capacity]
+        self._launches: dict[tuple[int, bool], list[Launch]] = {
+            (size, adapted): [] for size in self._sizes for adapted in (False, True)
+        }
+        self._graphs: dict[tuple[int, bool], Work] = {}
 
-    def add(self, launch_for: Callable[[int], Launch]) -> None:
-        for size, launches in self._launches.items():
-            launches.append(launch_for(size))
+    def add(self, launch_for: Callable[[int], Launch | None], *, for_adapters: bool = False) -> None:
+        for size in self._sizes:
+            if launch := launch_for(size):
+                self._launches[size, True].append(launch)
+                if not for_adapters:
+                    self._launches[size, False].append(launch)
 
     def add_by_rows(self, kernel: object, vectors: int, width: int, /, **arguments: object) -> None:
         """For a kernel over `vectors` vectors a row, each `width` long."""
@@ -30,6 +35,6 @@ class CudaProgram:
     def run(self, spans: Sequence[Span]) -> None:
         if not self._graphs:
             # There are no rows yet, so whatever runs now changes nothing.
-            self._graphs = {size: self._device.record(each) for size, each in self._launches.items()}
+            self._graphs = {kind: self._device.record(each) for kind, each in self._launches.items()}
         count = self.rows.fill(spans)
-        self._graphs[min(size for size in self._graphs if size >= count)]()
+        self._graphs[min(size for size in self._sizes if size >= count), self.rows.is_adapted]()
