@@ -29,6 +29,8 @@ class CudaAdapter:
         for site, own, own_scales in zip(sites, deltas, scales.split_with_sizes(ranks.tolist()), strict=True):
             down, up = next(parts).view(-1, site.inputs), next(parts).view(site.outputs, len(own_scales))
             _join(own, down, up, own_scales)
+            if site.gated:  # as matmul's columns are: each gate beside its up projection
+                up[:] = torch.stack(up.chunk(2), 1).flatten(0, 1)
 
         self._factors, self._scales = factors.to(place), scales.to(place)
         columns = (

@@ -154,6 +154,6 @@ def record_deltas(space: Workspace, site: int, x: Tensor, outputs: int, copies: 
         dtype = getattr(tl, str(x.dtype).removeprefix("torch."))
         return Launch(_deltas, (size * chosen, shares), **common, out=out, outputs=outputs, DTYPE=dtype)
 
-    program.add(latents, for_adapters=True)
-    program.add(deltas, for_adapters=True)
+    program.add(latents, adapted=True)
+    program.add(deltas, adapted=True)
     return out

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from logitline_worker.backends.cuda.activations import activate, gate
 from logitline_worker.backends.cuda.launch import Launch, strided
-from logitline_worker.backends.cuda.rows import ADAPTER, LATENTS, ROW_COUNT, field
+from logitline_worker.backends.cuda.rows import ADAPTER, ROW_COUNT, field
 from logitline_worker.backends.cuda.tiles import Rule, Tile, matmul_rules
 from logitline_worker.graph.ops import Activation
 
@@ -93,14 +93,14 @@ def _matmul(
         row = tl.load(order + row, mask=exists, other=0).to(tl.int64)
     # With two parts, a gate's column lies beside its up projection's. Columns past the end wrap around.
     column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    own = (column % PARTS * outputs + column // PARTS % outputs).to(tl.int64)
-    source, depth = expert * PARTS * outputs + own, tl.arange(0, DEPTH)
+    source = ((expert * PARTS + column % PARTS) * outputs + column // PARTS % outputs).to(tl.int64)
+    depth = tl.arange(0, DEPTH)
     lefts, rights = x + row // SHARING * x_stride + depth[None, :], weight + source * inputs + depth[:, None]
-    total = tl.full((ROWS, COLUMNS), 0, tl.float32)
-    if deltas is not None:  # noqa: SIM102 (the first is decided by the compiler)
-        if tl.load(rows + LATENTS) != 0:
-            adapted = exists & (field(rows, row // CHOSEN, ADAPTER) != 0)
-            total = tl.load(deltas + row * deltas_stride + own, mask=adapted, other=0)
+    if deltas is None:
+        total = tl.full((ROWS, COLUMNS), 0, tl.float32)
+    else:
+        adapted = exists & (field(rows, row // CHOSEN, ADAPTER) != 0) & (column < PARTS * outputs)
+        total = tl.load(deltas + row * deltas_stride + column, mask=adapted, other=0)
     for start in range(0, inputs, DEPTH):
         inside = depth < inputs - start
         left = tl.load(lefts + start, mask=exists & inside[None, :], other=0)

@@ -1,5 +1,7 @@
 """A matrix's launches for each size of step: any adapters' deltas, and then the product."""
 
+from functools import partial
+
 from torch import Tensor
 
 from logitline_worker.backends.cuda.deltas import record_deltas
@@ -20,9 +22,8 @@ def record_product(
 ) -> None:
     """`site` is that of the matrix or of its first expert, and negative if no adapter can change it."""
     columns, rules = matrix.weight.shape[-2], space.holdings.matmul_rules
-    deltas = record_deltas(space, site, x, columns, copies) if site >= 0 else None
 
-    def launch(size: int) -> Launch:
+    def launch(size: int, deltas: Tensor | None = None) -> Launch:
         tile = tile_for(size, columns, rules)
         if copies:
             count, experts = size * copies.chosen, len(matrix.weight)
@@ -30,4 +31,9 @@ def record_product(
             tile = tile_for(min(2 * count // experts, size), min(count, experts) * columns, rules)
         return matmul(space.rows, size, tile, x, matrix, out, onto, deltas, copies)
 
-    space.program.add(launch)
+    if site < 0:
+        space.program.add(launch)
+        return
+    # Loading deltas takes registers, which a step without adapters should not have to give up.
+    space.program.add(launch, adapted=False)
+    space.program.add(partial(launch, deltas=record_deltas(space, site, x, columns, copies)), adapted=True)

@@ -1,7 +1,7 @@
 """One pass as a list of launches, so that it is one launch of a CUDA graph.
 
-There is a CUDA graph for each power of two of rows, with and without the adapters' launches. Its grids cover
-that many rows, and the kernels leave out those that a run does not have.
+There is a CUDA graph for each power of two of rows, with and without adapters. Its grids cover that many
+rows, and the kernels leave out those that a run does not have.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,12 +21,12 @@ class CudaProgram:
         }
         self._graphs: dict[tuple[int, bool], Work] = {}
 
-    def add(self, launch_for: Callable[[int], Launch | None], *, for_adapters: bool = False) -> None:
+    def add(self, launch_for: Callable[[int], Launch | None], *, adapted: bool | None = None) -> None:
+        """To the runs that have adapters, to those that have none, or to both."""
         for size in self._sizes:
             if launch := launch_for(size):
-                self._launches[size, True].append(launch)
-                if not for_adapters:
-                    self._launches[size, False].append(launch)
+                for kind in (False, True) if adapted is None else (adapted,):
+                    self._launches[size, kind].append(launch)
 
     def add_by_rows(self, kernel: object, vectors: int, width: int, /, **arguments: object) -> None:
         """For a kernel over `vectors` vectors a row, each `width` long."""

@@ -17,7 +17,7 @@ from logitline_worker.backends.columns import Columns
 from logitline_worker.backends.cuda.device import upload
 from logitline_worker.backends.interface import Span
 
-# LATENTS is the address of the adapters' float32 scratch, or 0 if no row has one. Its rows are RANKS long.
+# LATENTS is the address of the adapters' float32 scratch, whose rows are RANKS long.
 ROW_COUNT, TILE_COUNT, SPAN_COUNT, LAST_POSITION, LATENTS, RANKS, _HEADER = map(tl.constexpr, range(7))
 # A slot is page * PAGE_SIZE + offset. ADAPTER is the address of an adapter's table, or 0.
 TOKEN, POSITION, SLOT, WINDOW_SLOT, ADAPTER = map(tl.constexpr, range(5))
