@@ -39,6 +39,7 @@ def without_kernels(device):
         record=lambda launches: lambda: None,
     )
     launch.Launch.__call__ = lambda self: None
+    backend.CudaBackend.trial_tokens = 0
     return backend.CudaBackend("cuda", None, print)
 
 

@@ -41,6 +41,7 @@ def use_interpreter():
     if not triton.knobs.runtime.interpret:
         return
     backend.open_device = lambda name: Interpreter()
+    backend.CudaBackend.trial_tokens = 0  # it would take minutes for each worker
     interpreter_builder.cast_impl = _cast
     interpreter_builder.create_dot = _dot
     GridExecutor.__call__ = np.errstate(all="ignore")(GridExecutor.__call__)

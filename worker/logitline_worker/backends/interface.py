@@ -114,6 +114,10 @@ class Backend(Protocol):
         """The cached positions that one step's generating sequences may read, all together."""
 
     @property
+    def trial_tokens(self) -> int:
+        """The length of a sequence that reaches all of its kernels' paths, or 0 if its bits need no trial."""
+
+    @property
     def compiles_aside(self) -> bool:
         """Whether another thread may compile a graph like the one that is running."""
 

@@ -50,7 +50,7 @@ class Runner:
         share: Callable[[int], int] = lambda room: room,
     ) -> None:
         """`share` says how many of the bytes that there are for caches this model may take."""
-        self._backend, self._rows, self._asked_context = backend, budget.rows, context
+        self._backend, self.rows, self._asked_context = backend, budget.rows, context
         self.adapters: dict[str, HeldAdapter] = {}  # by digest
         self.decoder = decoder = read_family(checkpoint.config, context)
         if context and context > decoder.context:
@@ -194,7 +194,7 @@ class Runner:
 
     def _load(self, passes: Passes, weights: Tensors, decoder: Decoder) -> Loaded:
         with tracking("loading weights") as progress:
-            model = self._backend.compile(passes, self._cache, self._rows, self.context, progress)
+            model = self._backend.compile(passes, self._cache, self.rows, self.context, progress)
             return model, fingerprint(self._backend.identity, decoder, weights)
 
 

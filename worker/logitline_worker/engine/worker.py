@@ -12,6 +12,7 @@ from logitline_worker.checkpoint.checkpoint import Checkpoint
 from logitline_worker.engine.draft_model import DraftModel
 from logitline_worker.engine.drafting import Clock, Drafting
 from logitline_worker.engine.runner import Adapter, Loaded, Runner
+from logitline_worker.engine.trial import is_invariant
 from logitline_worker.jobs.beam_search import BeamSearch
 from logitline_worker.jobs.beam_stops import BeamStops
 from logitline_worker.jobs.beams import Beams
@@ -29,7 +30,7 @@ from logitline_worker.scheduling.plan import Budget, Work
 from logitline_worker.scheduling.scheduler import Scheduler
 
 _FEATURES: frozenset[Feature] = frozenset(
-    {"exact", "prompt", "ids", "beams", "flush", "load", "share", "banned", "live"}
+    {"prompt", "ids", "beams", "flush", "load", "share", "banned", "live"}
 )
 # A step waits for masks as long as the last one computed, within these bounds, and then goes on without.
 _LEAST_PATIENCE, _MOST_PATIENCE = 0.01, 0.2
@@ -66,6 +67,9 @@ class Worker:
             draft = DraftModel(settings.draft_model, checkpoint, backend, budget, settings.kv_tokens)
         share = draft.leave if draft else lambda room: room
         self._runner = Runner(checkpoint, backend, budget, settings.context, settings.kv_tokens, share)
+        self._is_exact = not backend.trial_tokens or is_invariant(self._runner, backend.trial_tokens)
+        if not self._is_exact:
+            report("this replica is not exact: in a trial, its device gave other bits in another batch")
         self._memory = Memory(self._runner.capacity, self._runner.layout.window, budget.reach)
         self._drafting = draft and Drafting(draft, self._runner, self._memory, budget, settings.clock)
         if (states := self._memory.states) and states.most_running < budget.slots:
@@ -192,6 +196,8 @@ class Worker:
 
     def _declare(self, model: str, weight_version: str) -> Ready:
         features = set(_FEATURES)
+        if self._is_exact:
+            features.add("exact")
         if self._vocabulary:
             features |= {"grammar", "lark"}
         if self._backend.compiles_aside:

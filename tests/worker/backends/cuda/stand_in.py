@@ -71,7 +71,7 @@ class Driver:
         self.launches += not self.capturing
 
     @contextlib.contextmanager
-    def capture(self, graph):
+    def capture(self, graph, **options):
         self.capturing = True
         yield
         self.capturing = False

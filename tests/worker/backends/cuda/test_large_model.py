@@ -29,6 +29,7 @@ def test_logits_have_the_same_bits_in_any_chunks_and_company(cuda, dtype):
     expected = model.read([Span(LENGTH - 30, ids[-30:], table)])[:30].clone()
     assert expected.isfinite().all()
     compilations = backend.compilations
+    assert compilations or INTERPRETED
 
     cache.kv.fill_(torch.nan)
     table, other_table, start = other_table[::-1], table, 0

@@ -38,6 +38,7 @@ class CpuBackend:
     share_beside_streams = 0.25
     cheap_rows = 8
     attended = 2**16
+    trial_tokens = 0
     compiles_aside = True
     takes_adapters = True
 

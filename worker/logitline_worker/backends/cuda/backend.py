@@ -11,6 +11,7 @@ from logitline_worker.backends.cuda.adapters import CudaAdapter
 from logitline_worker.backends.cuda.cache import CudaCache, unit_bytes
 from logitline_worker.backends.cuda.device import open_device, room_for
 from logitline_worker.backends.cuda.holdings import Holdings, buffer, stored_bytes
+from logitline_worker.backends.cuda.launch import compilation_counter
 from logitline_worker.backends.cuda.matmul import agreeing_tiles
 from logitline_worker.backends.cuda.model import CudaModel
 from logitline_worker.backends.cuda.passes import prepare
@@ -37,6 +38,7 @@ class CudaBackend:
     share_beside_streams = 0.5
     cheap_rows = 32
     attended = 2**31
+    trial_tokens = 2400  # past attention's first round of stripes
     compiles_aside = False  # another thread would disturb the capture of a graph
     takes_adapters = True
 
@@ -45,10 +47,12 @@ class CudaBackend:
         dtype = dtype or "bfloat16"
         self.dtype: torch.dtype = getattr(torch, dtype)
         self.identity = f"cuda-{_VERSION} {dtype} {self.device.architecture} triton-{triton.__version__}"
-        self.compilations = 0
-        self._report = report
-        triton.knobs.runtime.jit_cache_hook = self._note_compilation
+        compilation_counter().report = report
         self.tiles = agreeing_tiles(self.dtype, self.device.place)
+
+    @property
+    def compilations(self) -> int:
+        return compilation_counter().count
 
     def for_drafts(self, quantized: bool) -> "CudaBackend":
         return self
@@ -98,7 +102,3 @@ class CudaBackend:
 
     def collect(self, selections: Sequence[Selected]) -> list[PickResults]:
         return collect(selections)
-
-    def _note_compilation(self, *, fn: triton.runtime.jit.JitFunctionInfo, **details: object) -> None:
-        self.compilations += 1
-        self._report(f"preparing CUDA kernel {self.compilations} ({fn.name.lstrip('_')})")

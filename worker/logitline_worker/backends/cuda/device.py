@@ -1,5 +1,8 @@
 """Where the kernels run."""
 
+import gc
+import os
+import re
 import subprocess
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +19,9 @@ from logitline_protocol.engine import LoadError
 Work = Callable[[], object]
 
 _OLDEST = (8, 0)  # the first with bfloat16 tensor cores
+# Later ones multiply with other instructions, in whose loops Triton 3.4 to 3.7 have had races.
+_NEWEST = (9, 0)
+ALLOW_NEWER = "LOGITLINE_ALLOW_NEWER_GPU"
 
 
 class Device(Protocol):
@@ -31,15 +37,10 @@ class Device(Protocol):
 
 class Gpu:
     def __init__(self, name: str) -> None:
-        with warnings.catch_warnings(action="ignore"):  # about a missing driver, over several lines
+        with warnings.catch_warnings(action="ignore"):  # about the driver, over several lines
             count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-        if not count:
-            cause = (
-                "none is visible"
-                if torch.version.cuda
-                else f"torch {torch.__version__} is built without CUDA"
-            )
-            raise LoadError(f"--device {name} needs an NVIDIA GPU, and {cause}")
+            if not count:
+                raise LoadError(f"--device {name} needs an NVIDIA GPU, and {_why_none()}")
         index = int(name.partition(":")[2] or 0)
         if index >= count:
             raise LoadError(f"there is no {name}: the last visible GPU is cuda:{count - 1}")
@@ -48,6 +49,11 @@ class Gpu:
         if (gpu.major, gpu.minor) < _OLDEST:
             raise LoadError(
                 f"{name} ({gpu.name}) is {self.architecture}, and the kernels need sm_80 or later"
+            )
+        if (gpu.major, gpu.minor) > _NEWEST and os.environ.get(ALLOW_NEWER) != "1":
+            raise LoadError(
+                f"{name} ({gpu.name}) is {self.architecture}, and above sm_90 Triton's products have been "
+                f"reported to differ from run to run: set {ALLOW_NEWER}=1 to use it all the same"
             )
         torch.cuda.set_device(index)
         try:
@@ -65,9 +71,39 @@ class Gpu:
     def record(self, launches: Sequence[Work]) -> Work:
         run_all(launches)  # compiling and loading a kernel cannot be captured
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
+        # By default, a call of CUDA by any other thread would spoil the capture too.
+        with _collector_paused(), torch.cuda.graph(graph, capture_error_mode="thread_local"):
             run_all(launches)
         return graph.replay
+
+
+def _why_none() -> str:
+    if not torch.version.cuda:
+        return f"torch {torch.__version__} is built without CUDA"
+    try:
+        torch.cuda.init()  # which raises what is_available() keeps to itself
+    except RuntimeError as error:
+        text = " ".join(str(error).split())
+        if old := re.search(r"too old \(found version (\d+)", text):
+            major, minor = divmod(int(old[1]) // 10, 100)
+            return (
+                f"the driver is too old: it has CUDA {major}.{minor}, and torch {torch.__version__} needs "
+                f"{torch.version.cuda}. Update the driver, or install a torch that is built for its CUDA"
+            )
+        return f"torch says: {text}"
+    return "none is visible"
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """It may free an old model's CUDA graphs at any moment, which is an error during a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def open_device(name: str) -> Device:

@@ -4,6 +4,8 @@ Triton compiles a kernel again for an integer that becomes 1 or a multiple of 16
 another alignment. So the model's launches never change: what varies between steps is in `Rows`.
 """
 
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import triton
@@ -20,6 +22,23 @@ class Launch:
     def __call__(self) -> None:
         # Left free, the compiler may fuse a product into a sum in one place of a tile and not in another.
         self._kernel[self._grid](**self._arguments, enable_fp_fusion=False)
+
+
+class CompilationCounter:
+    def __init__(self) -> None:
+        self.count = 0
+        self.report: Callable[[str], None] = lambda line: None
+
+    def __call__(self, *, fn: triton.runtime.jit.JitFunctionInfo, **details: object) -> None:
+        self.count += 1
+        self.report(f"preparing CUDA kernel {self.count} ({fn.name.lstrip('_')})")
+
+
+@cache
+def compilation_counter() -> CompilationCounter:
+    """All back ends of a process have the same, since Triton has one hook."""
+    counter = triton.knobs.runtime.jit_cache_hook = CompilationCounter()
+    return counter
 
 
 def strided(**buffers: Tensor | None) -> dict[str, Any]:
