@@ -17,6 +17,8 @@ COPY constraints.txt /src/
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/* \
     && pip install --no-cache-dir -c /src/constraints.txt torch
 ENV EXTRAS="[cuda]"
+# GKE mounts the driver here without telling the linker. Triton looks for libcuda along this path too.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 
 FROM ${DEVICE}
 COPY pyproject.toml README.md LICENSE /src/

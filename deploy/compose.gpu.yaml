@@ -2,6 +2,8 @@
 # One worker on one GPU. This has never been run on a GPU.
 services:
   worker:
+    image: logitline:cuda # or `up` would take the CPU worker's image, if that has been built
+    pull_policy: build
     build:
       args:
         DEVICE: cuda

@@ -6,3 +6,9 @@ resources:
   - ../kubernetes
 patches:
   - path: workers.yaml
+  # A worker spins on one core while it waits for its GPU, so its CPU use does not tell its load.
+  - patch: |
+      $patch: delete
+      apiVersion: autoscaling/v2
+      kind: HorizontalPodAutoscaler
+      metadata: {name: logitline-worker}

@@ -3,6 +3,7 @@ kind: Deployment
 metadata:
   name: logitline-worker
 spec:
+  replicas: 2 # one for each GPU
   strategy:
     rollingUpdate: {maxUnavailable: 1, maxSurge: 0} # there may be no spare GPU
   selector:
@@ -13,7 +14,6 @@ spec:
         - name: worker
           image: logitline:cuda # built with --build-arg DEVICE=cuda
           args: [worker, $(MODEL), "--listen=tcp://0.0.0.0:5555", --device=cuda]
-          # One thread drives the GPU, so the autoscaler reads a busy core as a busy worker.
           resources:
             requests: {cpu: "1", memory: 32Gi}
             limits: {cpu: "2", memory: 32Gi, nvidia.com/gpu: "1"}

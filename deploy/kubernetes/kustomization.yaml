@@ -7,6 +7,13 @@ resources:
   - config.yaml
   - routers.yaml
   - workers.yaml
+# Pods read the model only when they start. With its name in their template, an edit replaces them.
+replacements:
+  - source: {kind: ConfigMap, name: logitline, fieldPath: data.model}
+    targets:
+      - select: {kind: Deployment}
+        fieldPaths: [spec.template.metadata.annotations.model]
+        options: {create: true}
 images:
   - name: logitline
     newName: logitline # where you pushed the image

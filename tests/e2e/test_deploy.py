@@ -132,9 +132,29 @@ def test_the_manifests_fit_the_kubernetes_schemas():
         kubernetes_validate.validate(manifest, "1.33", strict=True)
 
 
+def rendered(folder):
+    documents = yaml.safe_load_all(subprocess.check_output(["kubectl", "kustomize", folder]))
+    return {(each["kind"], each["metadata"]["name"]): each for each in documents}
+
+
+@pytest.mark.skipif(not shutil.which("kubectl"), reason="kubectl is not installed")
+@pytest.mark.parametrize(("folder", "scales"), [("kubernetes", True), ("kubernetes-gpu", False)])
+def test_a_new_model_replaces_the_pods_and_only_cpu_workers_scale_on_cpu_use(tmp_path, folder, scales):
+    deploy = shutil.copytree(DEPLOY, tmp_path / "deploy")
+    before, config = rendered(deploy / folder), deploy / "kubernetes" / "config.yaml"
+    config.write_text(re.sub("model: .*", "model: other", config.read_text()))
+    after = rendered(deploy / folder)
+    for key in ("Deployment", "logitline-router"), ("Deployment", "logitline-worker"):
+        assert after[key]["spec"]["template"] != before[key]["spec"]["template"]
+        kubernetes_validate.validate(after[key], "1.33", strict=True)
+    assert (("HorizontalPodAutoscaler", "logitline-worker") in after) == scales
+
+
 @pytest.mark.skipif(not shutil.which("docker-compose"), reason="docker-compose is not installed")
-@pytest.mark.parametrize("more", [[], ["-f", "compose.gpu.yaml"]])
-def test_compose_accepts_its_files(more):
-    subprocess.run(
-        ["docker-compose", "-f", "compose.yaml", *more, "config", "--quiet"], cwd=DEPLOY, check=True
+def test_compose_accepts_its_files_and_gives_the_gpu_worker_an_image_of_its_own():
+    command = ["docker-compose", "-f", "compose.yaml"]
+    cpu, gpu = (
+        set(subprocess.check_output([*command, *more, "config", "--images"], cwd=DEPLOY).split())
+        for more in ([], ["-f", "compose.gpu.yaml"])
     )
+    assert gpu - cpu == {b"logitline:cuda"}
