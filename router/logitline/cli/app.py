@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from logitline.cli.batch import batch
 from logitline.cli.bench import bench
 from logitline.cli.score import score
 from logitline.cli.serve import serve
@@ -19,6 +20,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 app.command()(serve)
 app.command()(status)
 app.command()(score)
+app.command()(batch)
 app.command()(verify)
 app.command()(bench)
 app.command(context_settings=PASS_THROUGH, add_help_option=False)(worker)

@@ -1,0 +1,1 @@
+"""`logitline batch`: a file of requests in OpenAI's batch format, to a file of their results."""
