@@ -194,7 +194,7 @@ def test_a_packed_array_from_windows_gives_the_same_bytes(job):
     whole = job.fresh(EVERY_ROUTE[:2])
     job.target.unlink()
     job.source = job.source.with_name("in.json.gz")
-    text = json.dumps(EVERY_ROUTE[:2], indent=2, ensure_ascii=False).replace("\n", "\r\n")
+    text = json.dumps(EVERY_ROUTE[:2], indent=2, ensure_ascii=False, sort_keys=True).replace("\n", "\r\n")
     job.source.write_bytes(gzip.compress(text.encode("utf-8-sig")))
     assert job.run() == whole
 

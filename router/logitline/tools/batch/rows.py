@@ -133,9 +133,9 @@ def _request(fields: Any) -> Request:
 
 
 def _as_json(fields: Any) -> bytes:
-    """The same for any spacing. It refuses NaN, which would be sent as null and so pass as absent."""
+    """The same for any spacing and order of keys. It refuses NaN, which would be sent as null: as absent."""
     try:
-        return json.dumps(fields, allow_nan=False, ensure_ascii=False).encode()
+        return json.dumps(fields, allow_nan=False, ensure_ascii=False, sort_keys=True).encode()
     except (ValueError, RecursionError):
         raise BadRow("numbers must be finite, text must be valid Unicode, and nesting not too deep") from None
 
