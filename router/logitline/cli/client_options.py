@@ -4,7 +4,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 import typer
@@ -50,6 +50,25 @@ Delimiter = Annotated[
     ),
 ]
 SkipRows = Annotated[int, typer.Option(min=0, help="Rows above the header of a CSV file.")]
+
+# For those that score it.
+Sources = Annotated[
+    list[Path],
+    typer.Argument(metavar="IN...", help="JSONL, JSON, CSV, TSV or Parquet files, or - for stdin."),
+]
+Columns = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--column", metavar="FIELD=NAME", help="Read a field from this column, as in prompt=question."
+    ),
+]
+Turns = Annotated[Literal["last", "all"], typer.Option(help="Which of the assistant's turns are scored.")]
+Stride = Annotated[int | None, typer.Option(min=1, help="Score in windows that begin so many tokens apart.")]
+WindowSize = Annotated[
+    int | None, typer.Option("--window", min=2, help="A window's tokens.", show_default="the model's context")
+]
+Concurrency = Annotated[int, typer.Option(min=1, help="Rows that are scored at once.")]
+Field = Annotated[str, typer.Option(help="The name of the field that is added to each row.")]
 
 
 def check_one_place(url: str | None, model: str | None, config: Path | None) -> None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import msgspec
 
+from logitline.errors import RequestError
 from logitline.tools.client import SILENCE_SECONDS, connect
 
 if TYPE_CHECKING:
@@ -19,6 +20,8 @@ Shape = TypeVar("Shape")
 class Poster(Protocol):
     async def post(self, path: str, body: Any, shape: type[Shape]) -> Shape:
         """The reply of that route, or a RequestError."""
+
+    async def get(self, path: str, shape: type[Shape]) -> Shape: ...
 
 
 class Embedded:
@@ -33,6 +36,13 @@ class Embedded:
         else:
             reply = await self.engine.async_post(path, body)
         return msgspec.convert(reply, shape)
+
+    async def get(self, path: str, shape: type[Shape]) -> Shape:
+        from logitline.api.information import describe_tokenizer
+
+        if path != "/tokenizer_info":
+            raise RequestError(f"An embedded engine has no {path}.", status=404)
+        return msgspec.convert(describe_tokenizer(self.engine._service), shape, from_attributes=True)
 
 
 @asynccontextmanager

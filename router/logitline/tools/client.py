@@ -33,11 +33,14 @@ class Client:
         self._session = session
 
     async def first_model(self) -> str:
-        async with self._request("GET", "/v1/models") as response:
-            models = msgspec.json.decode(await response.read(), type=_Models).data
+        models = (await self.get("/v1/models", _Models)).data
         if not models:
             raise StartupError(f"{self.url} lists no model: name one with --model")
         return models[0].id
+
+    async def get(self, path: str, shape: type[Shape]) -> Shape:
+        async with self._request("GET", path) as response:
+            return msgspec.json.decode(await response.read(), type=shape)
 
     async def post(self, path: str, body: object, shape: type[Shape]) -> Shape:
         async with self._request("POST", path, body) as response:

@@ -3,6 +3,7 @@ import sys
 import pytest
 
 from logitline.cli import main
+from tests.support.scoring import Job
 from tests.support.server import fake_engines, serve
 
 
@@ -23,3 +24,8 @@ def logitline(monkeypatch, capsys):
         return exited.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def job(tmp_path, logitline, tools_server):
+    return Job(tmp_path, logitline, tools_server.url)

@@ -11,63 +11,9 @@ from aiohttp import web
 from logitline.tools.score.rows import perplexity
 from logitline_protocol.fake import FINGERPRINT, FakeModel
 from tests.support.mock_server import mock_server
+from tests.support.scoring import CHAT, CLEAN, ROWS, lines_of, relay
 from tests.support.server import LOGITLINE, fake_engines, serve, to_toml, wait_for
 from tests.support.training import Oracle, write_adapter
-
-CHAT = [{"role": "user", "content": "Say hello."}, {"role": "assistant", "content": "Hello there"}]
-ROWS = [
-    {"id": 1, "text": "The capital of France is Paris.", "meta": {"tags": ["é", None]}},
-    {"id": 2, "prompt": "The capital of France is ", "continuation": "Paris, of course"},
-    {"id": 3, "text": "x"},
-    {"id": 4, "messages": CHAT, "prompt": "Say hello."},
-    {"id": 5, "messages": CHAT[:1]},
-]
-CLEAN = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS).encode()
-
-
-class Job:
-    def __init__(self, folder, logitline, url):
-        self.source, self.target = folder / "in.jsonl", folder / "out.jsonl"
-        self.side = folder / "out.jsonl.meta.json"
-        self.source.write_bytes(CLEAN)
-        self._logitline, self.url = logitline, url
-
-    def run(self, *flags):
-        place = ["--url", self.url] if self.url else []
-        code, out, self.err = self._logitline("score", self.source, self.target, *place, *flags)
-        assert out == ""
-        return code
-
-    def fresh(self, data=CLEAN, *flags):
-        self.source.write_bytes(data)
-        self.target.unlink(missing_ok=True)
-        self.code = self.run(*flags)
-        return self.target.read_bytes()
-
-    def results(self):
-        return [json.loads(line)["logprobs"] for line in self.target.read_bytes().splitlines()]
-
-    def assert_refused(self, cause, *flags):
-        before = self.target.read_bytes()
-        assert self.run(*flags) == 2
-        assert cause in self.err.splitlines()[-1]
-        assert self.target.read_bytes() == before
-
-
-@pytest.fixture
-def job(tmp_path, logitline, tools_server):
-    return Job(tmp_path, logitline, tools_server.url)
-
-
-def relay(server, meddle):
-    """The real router, behind `meddle(body, reply)`, which may put another answer in place of /generate's."""
-
-    async def handler(request, body):
-        status, reply = await asyncio.to_thread(server.call, request.path, body)
-        instead = meddle(body, reply) if request.path == "/generate" else None
-        return web.json_response(reply, status=status) if instead is None else instead
-
-    return mock_server(handler)
 
 
 def test_a_text_has_the_models_logprobs_and_keeps_its_fields(job, tools_server):
@@ -200,7 +146,7 @@ def test_other_work_is_never_overwritten(job):
     job.source.write_bytes(CLEAN)
     for text, cause in [
         (side.replace(FINGERPRINT, "0ther"), "fingerprint 0ther"),
-        ('{"format": 3}', "newer"),
+        ('{"format": 4}', "newer"),
         ("my notes", "not written by"),
     ]:
         job.side.write_text(text)
@@ -290,10 +236,6 @@ def test_an_embedded_engine_writes_the_same_bytes(job, tmp_path):
     assert job.fresh(rows, "--top-k", 2, "--config", config) == over_http
 
 
-def lines_of(*rows):
-    return "".join(json.dumps(row) + "\n" for row in rows).encode()
-
-
 def as_format_1(job, output):
     options = '{"field":"logprobs","top_k":0,"temperature":1.0}'
     job.side.write_text(f'{{"format":1,"fingerprint":"{FINGERPRINT}","options":{options}}}\n')
@@ -367,7 +309,7 @@ def test_an_output_with_other_tokens_is_not_resumed(job):
     job.assert_refused("other tokens for line 1")
 
 
-@pytest.mark.parametrize("name", ["-", "/dev/fd/99", "out.gz", "out.jsonl.zst", "OUT.PARQUET", "out.csv"])
+@pytest.mark.parametrize("name", ["-", "/dev/fd/99", "out.gz", "out.jsonl.zst", "out.csv"])
 def test_a_name_that_promises_something_else_is_refused(job, monkeypatch, tmp_path, name):
     monkeypatch.chdir(tmp_path)
     job.target = name

@@ -43,11 +43,15 @@ class Tally:
 
     def count(self, record: Record, error: str | None, tokens: int = 0) -> None:
         self.rows += 1
-        self.tokens += tokens
         self._done = record.done
         if error is not None:
             self.bad += 1
             self.say(f"{record.place}: {error}")
+        self.advance(tokens)
+
+    def advance(self, tokens: int) -> None:
+        """Also for the tokens of a row that is not finished."""
+        self.tokens += tokens
         if self._console.is_terminal:
             total = None if self._done is None else 1
             self._bar.update(self._task, total=total, completed=self._done, description=self._summary())

@@ -1,1 +1,1 @@
-"""Score the rows of a JSON Lines file. docs/scoring.md describes the files."""
+"""Score the rows of a data set. docs/scoring.md describes the files."""

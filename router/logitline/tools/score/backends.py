@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from logitline.errors import RequestError
 from logitline.tools.backends import Poster, start_engine
 from logitline.tools.client import connect
 
@@ -15,6 +16,14 @@ class Meta(Struct):
     system_fingerprint: str
     input_token_logprobs: list[tuple[float | None, int, str]]
     input_top_logprobs: list[list[tuple[float, int, str]] | None] = []
+
+
+class About(Struct):
+    """Of /tokenizer_info, which an older server lacks."""
+
+    model_max_length: int = 0
+    eos_token: str | None = None
+    all_special_tokens: list[str] = []
 
 
 class _Generated(Struct):
@@ -29,6 +38,14 @@ class Backend:
     def __init__(self, poster: Poster, adapter: str | None = None) -> None:
         self._poster = poster
         self._choice = {"lora_path": adapter} if adapter else {}
+
+    async def about(self) -> About:
+        try:
+            return await self._poster.get("/tokenizer_info", About)
+        except RequestError as error:
+            if error.status in (404, 405):
+                return About()
+            raise
 
     async def tokenize(self, **fields: Any) -> list[int]:
         return (await self._poster.post("/tokenize", fields, _Tokens)).tokens

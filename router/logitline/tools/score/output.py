@@ -1,7 +1,7 @@
 """The output file and the side file that says what it was scored with."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -11,15 +11,12 @@ from msgspec import Struct
 from logitline.errors import StartupError
 from logitline.tools.files.output import Resumable, open_resumable
 from logitline.tools.files.records import BadRow
-from logitline.tools.score.rows import Row, Task
+from logitline.tools.score.forms import Task
+from logitline.tools.score.options import Options
+from logitline.tools.score.rows import Row
 
-FORMAT = 2  # in 1, a row's fields did not say how it is tokenized
-
-
-class Options(Struct, frozen=True, kw_only=True):
-    field: str = "logprobs"
-    top_k: int = 0
-    temperature: float = 1.0
+# In 1, a row's fields did not say how it is tokenized. Up to 2, TRL's forms were bad rows.
+FORMAT = 3
 
 
 class Provenance(Struct, frozen=True, kw_only=True):
@@ -29,27 +26,28 @@ class Provenance(Struct, frozen=True, kw_only=True):
     fingerprint: str
     options: Options
     sanitize_control_tokens: bool = False  # for chats that do not say
+    window: int | None = None  # what `options` came to
 
 
 class Output:
     def __init__(self, file: Resumable[Provenance], options: Options) -> None:
         self._file = file
         self._options = options
+        self.format = file.earlier.format if file.earlier else FORMAT
         # For each form of row, the last one that was scored, with its result.
         self.samples: dict[type[Task], tuple[Row, dict[str, Any]]] = {}
-        if file.earlier and (old := file.earlier.options) != options:
-            flags = f"--field {old.field} --top-k {old.top_k} --temperature {old.temperature}"
+        if file.earlier and (flags := file.earlier.options.flags_unlike(options)):
             raise file.refusal(f"was scored with {flags}: give the same options")
 
-    def skip_finished(self, rows: Iterator[Row], report: Callable[[Row, str | None], None]) -> None:
-        """Take from `rows` those that the file already answers, and report each with its error, if any."""
+    def finished(self, rows: Iterator[Row]) -> Iterator[tuple[Row, dict[str, Any]]]:
+        """Take from `rows` those that the file already answers, with their results."""
         for row, result in self._file.finished(rows, _result_in):
-            report(row, result.get("error"))
-            if "token_ids" in result:
+            if "error" not in result:
                 with suppress(BadRow):
                     self.samples[row.form()] = row, result
+            yield row, result
 
-    def provenance(self, fingerprint: str, can_sanitize: bool) -> Provenance:
+    def provenance(self, fingerprint: str, can_sanitize: bool, window: int | None = None) -> Provenance:
         """An output goes on by the rules that it was begun with."""
         earlier = self._file.earlier
         if earlier is None:
@@ -58,6 +56,7 @@ class Output:
                 fingerprint=fingerprint,
                 options=self._options,
                 sanitize_control_tokens=can_sanitize,
+                window=window,
             )
         if earlier.fingerprint != fingerprint:
             raise self.refusal(
@@ -66,6 +65,8 @@ class Output:
             )
         if earlier.sanitize_control_tokens and not can_sanitize:
             raise self.refusal("was scored with sanitize_control_tokens, which this server lacks: upgrade it")
+        if earlier.window != window:
+            raise self.refusal(f"was scored in windows of {earlier.window} tokens: resume with that context")
         return earlier
 
     def refusal(self, text: str) -> StartupError:
@@ -90,6 +91,6 @@ def _result_in(line: bytes, row: Row) -> dict[str, Any] | None:
 
 
 @contextmanager
-def open_output(path: Path, options: Options) -> Iterator[Output]:
-    with open_resumable(path, "score", Provenance, FORMAT) as file:
+def open_output(path: Path, options: Options, command: str = "score") -> Iterator[Output]:
+    with open_resumable(path, command, Provenance, FORMAT) as file:
         yield Output(file, options)
