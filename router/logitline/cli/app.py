@@ -8,6 +8,7 @@ import typer
 
 from logitline.cli.batch import batch
 from logitline.cli.bench import bench
+from logitline.cli.compare import compare
 from logitline.cli.score import score
 from logitline.cli.serve import serve
 from logitline.cli.status import status
@@ -21,6 +22,7 @@ app.command()(serve)
 app.command()(status)
 app.command()(score)
 app.command()(batch)
+app.command()(compare)
 app.command()(verify)
 app.command()(bench)
 app.command(context_settings=PASS_THROUGH, add_help_option=False)(worker)

@@ -1,0 +1,1 @@
+"""Score one input under two models, and say what changed. docs/comparing.md describes the figures."""
