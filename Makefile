@@ -3,8 +3,12 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 CLIENTS := .venv-clients
 TRAINERS := .venv-trainers
+# For gpu-wheels: what an image with PyTorch and transformers usually lacks.
+PACKAGES = gguf llguidance msgspec pyzmq
+FOR_PYTHON = 3.12
+FOR_MACHINE = x86_64
 
-.PHONY: install serve test test-models test-clients test-sdks test-trainers test-gpu lint
+.PHONY: install serve test test-models test-clients test-sdks test-trainers test-gpu gpu-wheels lint
 
 install: .venv/installed
 
@@ -46,10 +50,13 @@ test-sdks: .venv/installed $(CLIENTS)/installed
 test-trainers: .venv/installed $(TRAINERS)/installed
 	$(TRAINERS)/bin/pytest tests/clients/trainers $(ARGS)
 
-test-gpu: export TRITON_INTERPRET = 0
-test-gpu: .venv/installed-dev
-	$(BIN)/pytest tests/worker/backends/cuda --ignore tests/worker/backends/cuda/test_compilation.py
-	$(BIN)/python -m benchmarks.gpu.speed $(ARGS)
+# With INTERPRETER, nothing is downloaded or set up: see docs/cuda.md.
+test-gpu: $(if $(INTERPRETER),,.venv/installed-dev)
+	$(or $(INTERPRETER),$(BIN)/python) benchmarks/gpu/check.py $(if $(WHEELS),--wheels "$(WHEELS)") $(ARGS) $(PARTS)
+
+gpu-wheels:
+	$(PYTHON) -m pip download --no-deps --only-binary :all: --python-version $(FOR_PYTHON) --dest "$(or $(WHEELS),build/wheels)" \
+		$(foreach glibc,17 26 27 28 31 34,--platform manylinux_2_$(glibc)_$(FOR_MACHINE)) $(PACKAGES)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

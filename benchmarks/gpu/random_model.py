@@ -3,6 +3,7 @@
 import dataclasses
 
 import torch
+import triton
 from msgspec.structs import replace
 
 from logitline_worker.backends.interface import Capacity
@@ -35,6 +36,8 @@ TINY = replace(
     num_key_value_heads=1,
     head_dim=16,
 )
+INTERPRETED = triton.knobs.runtime.interpret
+SIZES = TINY if INTERPRETED else QWEN3_8B
 
 
 def random_graph(decoder, backend, normal=torch.randn):

@@ -1,106 +1,113 @@
-"""Time the CUDA back end beside stock torch, on random weights of Qwen3-8B's shape. Exits 1 on a missed goal.
+"""Time the CUDA back end beside stock torch, on random weights of Qwen3-8B's shape.
 
-python -m benchmarks.gpu.speed [--layers N] [--dtype TYPE] [--device cuda:N]
+python -m benchmarks.gpu.speed decode|prefill|selection [--layers N] [--dtype TYPE] [--device cuda:N]
 """
 
-import statistics
-import time
-from typing import NamedTuple
+import gc
+from typing import Literal
 
 import torch
 import typer
 from msgspec.structs import replace
 
-from benchmarks.gpu.random_model import QWEN3_8B, compile_with_cache, random_graph
+from benchmarks.gpu.check import MISSED_GOAL
+from benchmarks.gpu.random_model import INTERPRETED, SIZES, compile_with_cache, random_graph
 from benchmarks.gpu.stock import StockModel
+from benchmarks.gpu.timing import HEADER, Figure, Load, measure_peak, race
 from logitline_protocol.lines import Params
 from logitline_protocol.options import exit_on_setup_error
 from logitline_worker.backends.cuda.backend import CudaBackend
 from logitline_worker.backends.interface import PageCopy, Span
+from logitline_worker.graph.ops import Linear
 from logitline_worker.graph.state import PAGE_SIZE, pages_for
 from logitline_worker.progress import report
 from logitline_worker.sampling.pick import Draw, Pick, Report
 from logitline_worker.sampling.selection import build_table
+from logitline_worker.scheduling.sequence import page_table
 
-DECODE_SHAPES = ((1, 1024), (1, 8192), (8, 1024), (32, 512))  # sequences, and cached positions of each
-SELECT_SHAPE = (256, 131_072)
+# Sequences, and cached positions of each.
+DECODE_SHAPES = [(2, 5)] if INTERPRETED else [(1, 1024), (1, 8192), (8, 1024), (32, 512), (128, 256)]
+PREFILL_LENGTHS = [5] if INTERPRETED else [256, 2048, 8192]
+SELECT_SHAPE = (2, 200) if INTERPRETED else (256, 131_072)
 DECODE_GOAL, SELECT_GOAL, SELECT_MIB_GOAL = 1.15, 1.0, 0.3
 # Rounding moves 16-bit logits by a few hundredths of their size, and a wrong kernel by all of it.
 _MOST_DISAGREEMENT = 0.15
 
 
-class Figure(NamedTuple):
-    name: str
-    ours: float  # seconds
-    stock: float
-    goal: float | None = None  # for their ratio
+class Rivals:
+    """Both models, with caches for `batch` sequences that go one token past a prompt of `length`."""
 
-    @property
-    def missed(self):
-        return self.goal is not None and self.ours > self.goal * self.stock
+    def __init__(self, backend, decoder, graph, batch, length):
+        self._backend, self._decoder, self._batch, self._length = backend, decoder, batch, length
+        pages, place = pages_for(length + 1), backend.device.place
+        rows = max(batch, min(length, backend.step_tokens))
+        self._model, self._cache = compile_with_cache(backend, graph, batch * pages, rows, length + 1)
+        self._stock = StockModel(decoder, graph, batch, length + 1)
+        self._matrices = [node.op.weight.size for node in graph.nodes if isinstance(node.op, Linear)]
+        self._prompt = torch.randint(decoder.vocab_size, (1, length), device=place)
+        self._tokens = torch.randint(decoder.vocab_size, (batch, 1), device=place)
+        self._ids = self._prompt[0].tolist()
+        self._tables = [page_table(range(n * pages, (n + 1) * pages)) for n in range(batch)]
 
-    def __str__(self):
-        verdict = "" if self.goal is None else f"  goal {self.goal:.2f}x {'MISSED' if self.missed else 'met'}"
-        times = f"{self.ours * 1e3:9.3f} ms {self.stock * 1e3:9.3f} ms"
-        return f"{self.name:36} {times} {self.ours / self.stock:7.2f}x{verdict}"
+    def prefill(self, repeats):
+        length = self._length
+        times = self._race(self._compute_prompt, lambda: self._stock.logits(self._prompt, 0), repeats)
+        load = self._load(rows=length, logits=1, cached=length, pairs=length * length / 2)
+        return Figure(f"prefill, {length} tokens", *times, load)
 
+    def decode(self, repeats):
+        batch, length, tables, stock = self._batch, self._length, self._tables, self._stock
+        self._compute_prompt()
+        stock.logits(self._prompt, 0)
+        pairs = [pair for table in tables[1:] for pair in zip(tables[0], table, strict=True)]
+        self._cache.copy([PageCopy(*pair, PAGE_SIZE) for pair in pairs])
+        stock.kv[:, :, 1:] = stock.kv[:, :, :1].clone()
+        spans = [Span(length, *each) for each in zip(self._tokens.tolist(), tables, strict=True)]
 
-def race(backend, ours, stock, repeats):
-    """Median seconds until each has finished on the device. They take turns, after one untimed round."""
-    times = ([], [])
-    synchronize = torch.get_device_module(backend.device.place).synchronize
-    synchronize()
-    for _ in range(1 + repeats):
-        for work, taken in zip((ours, stock), times, strict=True):
-            started = time.perf_counter()
-            work()
-            synchronize()
-            taken.append(time.perf_counter() - started)
-    return [statistics.median(taken[1:]) for taken in times]
+        def step():
+            self._model.extend(spans)
+            return self._model.read(spans)[:batch]
 
+        times = self._race(step, lambda: stock.logits(self._tokens, length), repeats)
+        load = self._load(rows=batch, logits=batch, cached=batch * length, pairs=batch * length)
+        return Figure(f"decode, {batch} x {length} positions", *times, load, DECODE_GOAL)
 
-def model_figures(backend, decoder, graph, batch, length, repeats):
-    """A prompt of `length`, then a decode step for `batch` copies of it. Both sides use CUDA graphs."""
-    place, pages = backend.device.place, pages_for(length + 1)
-    model, cache = compile_with_cache(backend, graph, batch * pages, backend.step_tokens, length + 1)
-    stock = StockModel(decoder, graph, batch, length + 1)
-    prompt, tokens = (
-        torch.randint(decoder.vocab_size, shape, device=place) for shape in ((1, length), (batch, 1))
-    )
-    ids, tables = prompt[0].tolist(), [list(range(n * pages, (n + 1) * pages)) for n in range(batch)]
+    def _compute_prompt(self):
+        ids, table, step = self._ids, self._tables[0], self._backend.step_tokens
+        for start in range(0, len(ids), step):
+            self._model.extend([Span(start, ids[start : start + step], table)])
+        return self._model.read([Span(len(ids) - 1, ids[-1:], table)])[:1]
 
-    def prefill():
-        for start in range(0, length, backend.step_tokens):
-            model.extend([Span(start, ids[start : start + backend.step_tokens], tables[0])])
-        model.read([Span(length - 1, ids[-1:], tables[0])])
+    def _race(self, ours, stock, repeats):
+        """Both sides use CUDA graphs."""
+        expected = stock()[:, -1].float()
+        disagreement = ((ours() - expected).norm() / expected.norm()).item()
+        if not disagreement < _MOST_DISAGREEMENT:
+            raise SystemExit(f"the models' logits differ by {disagreement:.0%}, so their times mean nothing")
+        return race(self._backend, ours, self._backend.device.record([stock]), repeats=repeats)
 
-    stock_prefill = backend.device.record([lambda: stock.logits(prompt, 0)])
-    prefill_times = race(backend, prefill, stock_prefill, max(repeats // 10, 1))
-    cache.copy(
-        [PageCopy(*pair, PAGE_SIZE) for table in tables[1:] for pair in zip(tables[0], table, strict=True)]
-    )
-    stock.kv[:, :, 1:] = stock.kv[:, :, :1].clone()
-    spans = [Span(length, token, table) for token, table in zip(tokens.tolist(), tables, strict=True)]
-
-    def decode():
-        model.extend(spans)
-        return model.read(spans)[:batch]
-
-    expected = stock.logits(tokens, length).float()
-    disagreement = ((decode() - expected).norm() / expected.norm()).item()
-    if not disagreement < _MOST_DISAGREEMENT:
-        raise SystemExit(f"the two models' logits differ by {disagreement:.0%}, so their times mean nothing")
-    decode_times = race(
-        backend, decode, backend.device.record([lambda: stock.logits(tokens, length)]), repeats
-    )
-    return [
-        Figure(f"prefill, {length} tokens", *prefill_times),
-        Figure(f"decode, {batch} x {length} positions", *decode_times, DECODE_GOAL),
-    ]
+    def _load(self, rows, logits, cached, pairs):
+        """`pairs` are those of a query and a key."""
+        decoder, (*body, head) = self._decoder, self._matrices
+        per_head = 2 * decoder.num_hidden_layers * decoder.head_size  # a key and a value in each layer
+        values = sum(body) + head + cached * decoder.kv_heads * per_head
+        products = rows * sum(body) + logits * head + pairs * decoder.num_attention_heads * per_head
+        return Load(values * self._backend.dtype.itemsize, 2 * products)
 
 
-def selection_figures(backend, rows, vocabulary, repeats):
+def model_figures(part, backend, layers, repeats):
+    decoder = replace(SIZES, num_hidden_layers=layers)
+    graph = random_graph(decoder, backend)
+    for batch, length in DECODE_SHAPES if part == "decode" else [(1, length) for length in PREFILL_LENGTHS]:
+        rivals = Rivals(backend, decoder, graph, batch, length)
+        yield rivals.decode(repeats) if part == "decode" else rivals.prefill(max(repeats // 10, 1))
+        del rivals
+        gc.collect()  # before the next caches are made
+
+
+def selection_figures(backend, repeats):
     """Both sides bring their results to the host. Also returns the call for the top 3."""
+    rows, vocabulary = SELECT_SHAPE
     logits = backend.buffer(rows, vocabulary).normal_(std=3)
 
     def selecting(picks):
@@ -119,9 +126,10 @@ def selection_figures(backend, rows, vocabulary, repeats):
     top_p = selecting([Pick(Draw(Params(top_p=0.9), row), None) for row in range(rows)])
     best = torch.from_numpy(top().top["logprob"].copy()).view(rows, 3)
     torch.testing.assert_close(best, stock_top()[0], atol=1e-4, rtol=0)
+    shape, load = f"{rows} x {vocabulary} logits", Load(logits.nbytes, 0)
     return top, [
-        Figure(f"top 3, {rows} x {vocabulary} logits", *race(backend, top, stock_top, repeats), SELECT_GOAL),
-        Figure(f"top-p draw, {rows} x {vocabulary} logits", *race(backend, top_p, stock_top_p, repeats)),
+        Figure(f"top 3, {shape}", *race(backend, top, stock_top, repeats=repeats), load, SELECT_GOAL),
+        Figure(f"top-p draw, {shape}", *race(backend, top_p, stock_top_p, repeats=repeats), load),
     ]
 
 
@@ -133,23 +141,30 @@ def allocated_mib(work):
 
 
 def main(
-    layers: int = QWEN3_8B.num_hidden_layers, dtype: str = "bfloat16", device: str = "cuda", repeats: int = 50
+    part: Literal["decode", "prefill", "selection"],
+    layers: int = SIZES.num_hidden_layers,
+    dtype: str = "bfloat16",
+    device: str = "cuda",
+    repeats: int = 1 if INTERPRETED else 50,
 ):
     with exit_on_setup_error():
         backend = CudaBackend(device, dtype, report)
-        print(
-            f"{torch.cuda.get_device_name()}, {backend.identity}, torch {torch.__version__}, {layers} layers"
-        )
-        top, figures = selection_figures(backend, *SELECT_SHAPE, repeats)
-        memory = allocated_mib(top)
-        decoder = replace(QWEN3_8B, num_hidden_layers=layers)
-        graph = random_graph(decoder, backend)
-        for batch, length in DECODE_SHAPES:
-            figures += model_figures(backend, decoder, graph, batch, length, repeats)
-    print(f"{'':36} {'logitline':>12} {'stock torch':>12}", *figures, sep="\n")
-    fits = memory < SELECT_MIB_GOAL
-    print(f"top 3 allocates {memory:.3f} MiB  goal {SELECT_MIB_GOAL} MiB {'met' if fits else 'MISSED'}")
-    raise typer.Exit(int(not fits or any(figure.missed for figure in figures)))
+        peak, missed = measure_peak(backend), False
+        print(f"{backend.identity}; at best {peak.bytes / 1e9:.0f} GB/s and {peak.flops / 1e12:.0f} TFLOP/s")
+        if part == "selection":
+            top, figures = selection_figures(backend, repeats)
+            if not INTERPRETED:
+                missed = (memory := allocated_mib(top)) >= SELECT_MIB_GOAL
+                verdict = f"goal {SELECT_MIB_GOAL} MiB {'MISSED' if missed else 'met'}"
+                print(f"top 3 allocates {memory:.3f} MiB  {verdict}")
+        else:
+            print(f"{layers} layers")
+            figures = model_figures(part, backend, layers, repeats)
+        print(HEADER)
+        for figure in figures:
+            print(figure.line(peak))
+            missed |= figure.missed
+    raise typer.Exit(MISSED_GOAL if missed else 0)
 
 
 if __name__ == "__main__":

@@ -9,10 +9,10 @@ from logitline_worker.graph.ops import Linear, Norm
 
 
 class StockModel:
-    def __init__(self, decoder, graph, batch, positions):
+    def __init__(self, decoder, graph, batch, positions, dtype=None):
         """`graph` is the Qwen3 `decoder`'s. Only its weights are used: four matrices and norms a layer."""
         ops, size = [node.op for node in graph.nodes], decoder.head_size
-        *matrices, self._head = (op.weight.read() for op in ops if isinstance(op, Linear))
+        *matrices, self._head = (op.weight.read().to(dtype=dtype) for op in ops if isinstance(op, Linear))
         self._decoder, self._embedding, like = decoder, ops[0].table.read(), self._head
         *norms, self._final_norm = (
             partial(rms_norm, normalized_shape=[op.size], weight=op.weight.read().to(like), eps=op.epsilon)
@@ -24,12 +24,12 @@ class StockModel:
         cosines, sines = decoder.rotary(0, size).table(positions).to(like).chunk(2, -1)
         self._cosines, self._sines = torch.cat([cosines, cosines], -1), torch.cat([-sines, sines], -1)
 
-    def logits(self, tokens, start):
-        """For the last of `tokens` [batch, length]: whole prompts from 0, or else one token each."""
+    def logits(self, tokens, start, last=1):
+        """For the `last` few of `tokens` [batch, length]: whole prompts from 0, or else one token each."""
         decoder, (batch, length) = self._decoder, tokens.shape
         new = slice(start, start + length)
         counts = [decoder.num_attention_heads, decoder.kv_heads, decoder.kv_heads]
-        x = self._embedding[tokens]
+        x = self._embedding[tokens].to(self._head.dtype)
         for (matrices, norms), (keys, values) in zip(self._layers, self.kv[:, :, :batch], strict=True):
             (qkv, output, gate_and_up, down), (first_norm, query_norm, key_norm, mlp_norm) = matrices, norms
             heads = linear(first_norm(x), qkv).unflatten(-1, (-1, decoder.head_size))
@@ -46,7 +46,7 @@ class StockModel:
             x = x + linear(attended.transpose(1, 2).flatten(2), output)
             gate, up = linear(mlp_norm(x), gate_and_up).chunk(2, -1)
             x = x + linear(silu(gate) * up, down)
-        return linear(self._final_norm(x[:, -1]), self._head)
+        return linear(self._final_norm(x[:, -last:]), self._head)
 
     def _rotate(self, x, positions):
         return torch.addcmul(

@@ -4,16 +4,15 @@ import random
 
 import pytest
 import torch
-import triton
 import typer
 from msgspec.structs import replace
 
-from benchmarks.gpu import error, speed
-from benchmarks.gpu.random_model import QWEN3_8B, TINY, compile_with_cache, random_graph
+from benchmarks.gpu import error, speed, timing
+from benchmarks.gpu.check import MISSED_GOAL
+from benchmarks.gpu.random_model import INTERPRETED, QWEN3_8B, TINY, compile_with_cache, random_graph
 from logitline_worker.backends.interface import Span
 from logitline_worker.graph.state import pages_for
 
-INTERPRETED = triton.knobs.runtime.interpret
 SIZES = TINY if INTERPRETED else replace(QWEN3_8B, num_hidden_layers=4)
 LENGTH = 36 if INTERPRETED else 2400
 CHUNKS = (1, 7, 20) if INTERPRETED else (1, 7, 20, 64, 100, 300, 1000)
@@ -47,21 +46,18 @@ def test_logits_have_the_same_bits_in_any_chunks_and_company(cuda, dtype):
 
 @pytest.mark.skipif(not INTERPRETED, reason="`make test-gpu` runs the benchmark itself")
 def test_the_speed_benchmark_fails_on_a_missed_goal_or_unlike_models(cuda, monkeypatch, capsys):
-    for name, value in {"QWEN3_8B": TINY, "DECODE_SHAPES": [(2, 5)], "SELECT_SHAPE": (2, 200)}.items():
-        monkeypatch.setattr(speed, name, value)
-    for name in "get_device_name", "reset_peak_memory_stats", "memory_allocated", "max_memory_allocated":
-        monkeypatch.setattr(torch.cuda, name, lambda: 0)
     monkeypatch.setattr(speed, "DECODE_GOAL", 0)
     with pytest.raises(typer.Exit) as ending:
-        speed.main(layers=2, repeats=1)
+        speed.main("decode")
     (decode,) = (line for line in capsys.readouterr().out.splitlines() if line.startswith("decode, 2 x 5"))
-    assert (ending.value.exit_code, decode.split()[-1]) == (1, "MISSED")
-    assert [speed.Figure("decode", ours, 1, 1.15).missed for ours in (1.1, 1.2)] == [False, True]
+    assert (ending.value.exit_code, decode.split()[-1]) == (MISSED_GOAL, "MISSED")
+    met, missed = (timing.Figure("decode", ours, 1, timing.Load(11, 22), 1.15) for ours in (1.1, 1.2))
+    assert met.line(timing.Load(20, 100)).split()[-6:] == ["1.10x", "50%", "20%", "goal", "1.15x", "met"]
+    assert missed.missed
 
-    backend = cuda("bfloat16")
     monkeypatch.setattr(speed.StockModel, "_rotate", lambda self, x, positions: x)
     with pytest.raises(SystemExit, match="logits differ"):
-        speed.model_figures(backend, TINY, random_graph(TINY, backend), batch=1, length=20, repeats=1)
+        speed.Rivals(cuda("bfloat16"), TINY, random_graph(TINY, cuda("bfloat16")), 1, 20).prefill(repeats=1)
 
 
 @pytest.mark.parametrize(("dtype", "least", "most"), [("bfloat16", 5e-3, 0.2), ("float16", 5e-4, 0.025)])
