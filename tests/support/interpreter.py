@@ -51,6 +51,7 @@ def use_interpreter():
     for function in _cast, tl.sum.fn:
         interpreter._patch_lang(function)
     interpreter._patch_lang = lambda function: interpreter._LangPatchScope()
+    tl.tensor.__index__ = lambda self: int(self.handle.data.item())  # Triton 3.6's fails on a new NumPy
     _work_out_each_type_once()
 
 
