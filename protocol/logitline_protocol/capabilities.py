@@ -1,15 +1,33 @@
 """Whether what an engine declares in READY is enough for a BGEN."""
 
 from itertools import chain
+from operator import attrgetter
+from typing import get_args
 
 from msgspec import Struct
 
-from logitline_protocol.lines import Begin, Feature, GrammarKind, Params, Ready
+from logitline_protocol.lines import Begin, Ready
+from logitline_protocol.params import DEFAULTS, RULES, Feature, GrammarKind, Params
 from logitline_protocol.shared import derived, outside, shared
 
 # In characters. It keeps a BGEN within the size of a line, however its texts are encoded.
 MAX_TEXT = 2**19
 _LARK_KINDS: tuple[GrammarKind, ...] = ("lark", "ebnf", "composed")
+_GATED = [(key, feature) for feature in get_args(Feature) for key in RULES if RULES[key].feature == feature]
+_gated_values = attrgetter(*(key for key, _ in _GATED))
+_NOT_SET = _gated_values(DEFAULTS)
+_SUBJECTS: dict[Feature, str] = {
+    "exact": "Resuming a reply needs",
+    "prompt": "Prompt logprobs need",
+    "ids": "Logprobs of named ids need",
+    "beams": "Beam search needs",
+    "live": "Streaming a beam search needs",
+    "grammar": "Structured output needs",
+    "lark": "A Lark, EBNF or composed grammar needs",
+    "banned": "Banned words need",
+    "adapters": "An adapter needs",
+    "experts": "Routed experts need a mixture of experts and",
+}
 
 
 class Unmet(Struct, frozen=True):
@@ -67,25 +85,12 @@ def _logprobs(ready: Ready, begin: Begin) -> Unmet | None:
 
 
 def _features(ready: Ready, params: Params) -> Unmet | None:
-    needs: tuple[tuple[object, str, Feature, str], ...] = (
-        (params.prompt_logprobs is not None, "prompt_logprobs", "prompt", "Prompt logprobs need"),
-        (params.ids, "ids", "ids", "Logprobs of named ids need"),
-        (params.beams, "beams", "beams", "Beam search needs"),
-        (params.live, "live", "live", "Streaming a beam search needs"),
-        (params.grammar_kind, "grammar", "grammar", "Structured output needs"),
-        (params.grammar_kind in _LARK_KINDS, "grammar", "lark", "A Lark, EBNF or composed grammar needs"),
-        (params.banned, "banned", "banned", "Banned words need"),
-        (params.adapter, "adapter", "adapters", "An adapter needs"),
-        (params.experts is not None, "experts", "experts", "Routed experts need a mixture of experts and"),
-        (params.resume, "resume", "exact", "Resuming a reply needs"),
-    )
-    for used, key, feature, subject in needs:
-        if used and feature not in ready.features:
-            return Unmet(
-                key,
-                f"{subject} the feature '{feature}', which the replica does not declare. "
-                "Leave that out, or add a replica that has it.",
-            )
+    if (values := _gated_values(params)) != _NOT_SET:
+        for (key, feature), value, default in zip(_GATED, values, _NOT_SET, strict=True):
+            if value != default and feature not in ready.features:
+                return _lacking(key.removesuffix("_kind"), feature)
+        if params.grammar_kind in _LARK_KINDS and "lark" not in ready.features:
+            return _lacking("grammar", "lark")
     if params.processor and params.processor not in ready.processors:
         return Unmet(
             "processor",
@@ -94,6 +99,15 @@ def _features(ready: Ready, params: Params) -> Unmet | None:
             "Register it when the server starts.",
         )
     return None
+
+
+def _lacking(key: str, feature: Feature) -> Unmet:
+    subject = _SUBJECTS.get(feature, "This needs")
+    return Unmet(
+        key,
+        f"{subject} the feature '{feature}', which the replica does not declare. "
+        "Leave that out, or add a replica that has it.",
+    )
 
 
 def _vocabulary(ready: Ready, begin: Begin) -> Unmet | None:

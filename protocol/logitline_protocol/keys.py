@@ -9,7 +9,7 @@ from msgspec import Struct, structs
 
 from logitline_protocol import values
 from logitline_protocol.borrowed import Borrowed
-from logitline_protocol.lines import Feature
+from logitline_protocol.params import Feature, unannotated
 from logitline_protocol.shared import SHARED, derived
 
 
@@ -71,6 +71,10 @@ def word_reader(annotation: Any) -> Callable[[str], Any]:
     return read
 
 
+def _form(annotation: Any) -> _Form:
+    return _FORMS.get(annotation) or _Form(str, word_reader(annotation))
+
+
 class Keys:
     """Writes and reads the fields of one struct, except those that its line gives by position."""
 
@@ -78,7 +82,7 @@ class Keys:
         self, struct: type[Struct], *, positional: Iterable[str] = (), always: Iterable[str] = ()
     ) -> None:
         fields = [field for field in structs.fields(struct) if field.name not in positional]
-        self._forms = {f.name: _FORMS.get(f.type) or _Form(str, word_reader(f.type)) for f in fields}
+        self._forms = {f.name: _form(unannotated(f.type)) for f in fields}
         self._names = struct.__struct_fields__
         self._omitted = [object() if f.name in always else f.default for f in structs.fields(struct)]
         self._required = [f.name for f in fields if f.required]

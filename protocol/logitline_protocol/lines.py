@@ -1,76 +1,26 @@
 """One struct for each line of the protocol. docs/protocol.md gives their text."""
 
+from array import array
 from collections.abc import Sequence
 from typing import Literal, final
 
 from msgspec import Struct
-from msgspec.structs import replace
+
+from logitline_protocol.params import Feature as Feature
+from logitline_protocol.params import GrammarKind as GrammarKind
+from logitline_protocol.params import Mode as Mode
+from logitline_protocol.params import Params as Params
+from logitline_protocol.params import Specials as Specials
 
 VERSION = 1
+_LOWEST = -3.4028234663852886e38  # of float32
 
-Mode = Literal["raw", "scaled", "processed"]
 LogprobSupport = Literal["all", "first", "none"]
-GrammarKind = Literal["json_schema", "regex", "choice", "lark", "ebnf", "composed"]
 Reason = Literal["length", "stop", "cancel"]
-Specials = Literal["skip", "spell"]
-Feature = Literal[
-    "exact", "prompt", "ids", "beams", "grammar", "flush", "load", "share", "lark", "banned",
-    "adapters", "stage", "experts", "live",
-]  # fmt: skip
 ErrorCode = Literal["invalid", "grammar", "processor", "numeric", "draining", "version", "internal"]
 
 # These say nothing against the request itself, so another replica may be tried.
 RETRYABLE: frozenset[ErrorCode] = frozenset({"draining", "version", "internal"})
-
-
-class Params(Struct, frozen=True, kw_only=True):
-    """The keys of BGEN. Together with the ids they decide every bit of the reply."""
-
-    seed: int = 0
-    choice: int = 0  # which of a request's n samples this is
-    temperature: float = 1.0  # 0 is greedy
-    top_k: int = 0  # 0 is off
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    frequency_penalty: float = 0.0
-    presence_penalty: float = 0.0
-    bias: tuple[tuple[int, float], ...] = ()
-    allowed: tuple[int, ...] = ()  # empty allows every id
-    banned: tuple[
-        tuple[int, ...], ...
-    ] = ()  # each one's last id is masked after output that ends in the rest
-    min_tokens: int = 0  # stop_ids are masked until the output is this long
-    stop_ids: tuple[int, ...] = ()  # the router adds the end-of-sequence ids; an engine adds none
-
-    logprobs: int | None = None  # LP lines, with this many alternatives
-    mode: Mode = "raw"
-    ids: tuple[int, ...] = ()  # named ids, reported on every LP and PLP line in this order
-    prompt_logprobs: int | None = None  # PLP lines, with this many alternatives
-    prompt_mode: Literal["raw", "scaled"] = "raw"
-    prompt_start: int = 1  # the first position with a PLP line; position 0 has no logprob
-
-    processor: str = ""
-    processor_params: str = ""  # a JSON object
-    grammar_kind: GrammarKind | None = None
-    grammar: str = ""  # its source; for `composed`, a JSON object {NAME: [KIND, SOURCE], ...}
-
-    beams: int = 0  # the width of a beam search; 0 samples
-    length_penalty: float = 1.0
-    beam_stops: tuple[str, ...] = ()  # texts that finish a beam, which only the search can act on
-    beam_specials: Specials = "skip"  # special tokens, in the text that beam_stops see
-    live: int = 0  # 1 asks for a LIVE line at each step of the search
-
-    resume: int = 0  # the last so many ids are output that was already delivered
-    salt: str = ""  # requests share cached pages only under an equal salt
-    fingerprint: str = ""  # if given, an engine with another one answers ERR version
-    adapter: str = ""  # the digest of one that this connection has attached
-    experts: int | None = None  # EXP lines, from this position on
-
-
-def without_prompt_logprobs(params: Params) -> Params:
-    named = () if params.logprobs is None else params.ids
-    return replace(params, prompt_logprobs=None, prompt_mode="raw", prompt_start=1, ids=named)
 
 
 # Router to engine
@@ -228,9 +178,14 @@ class Beam(Struct):
 
     slot: int
     index: int
-    score: float  # cumulative / length ** length_penalty
+    score: float
     cumulative: float  # the sum of the raw logprobs
     reason: Reason
+
+
+def beam_score(cumulative: float, length: int, length_penalty: float) -> float:
+    """A float32. The power is the C library's: see docs/exactness.md."""
+    return array("f", [max(cumulative / length**length_penalty, _LOWEST)])[0]
 
 
 @final

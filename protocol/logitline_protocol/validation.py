@@ -6,48 +6,13 @@ from collections.abc import Iterator
 import msgspec
 
 from logitline_protocol.capabilities import texts_of, unmet
-from logitline_protocol.lines import Begin, Error, Params, Ready
+from logitline_protocol.lines import Begin, Error, Ready
+from logitline_protocol.params import DEFAULTS, FLOAT32_MAX, RULES, Params, against_beams
 from logitline_protocol.shared import derived
 
-_INT32_MAX = 2**31 - 1
-_FLOAT32_MAX = 3.4e38
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
-# Both ends are included. NaN lies in no range.
-_RANGES: dict[str, tuple[float, float]] = {
-    "seed": (-(2**63), 2**64 - 1),
-    "choice": (0, _INT32_MAX),
-    "temperature": (0, _FLOAT32_MAX),
-    "top_k": (0, _INT32_MAX),
-    "top_p": (0, 1),
-    "min_p": (0, 1),
-    "repetition_penalty": (0, _FLOAT32_MAX),
-    "frequency_penalty": (-_FLOAT32_MAX, _FLOAT32_MAX),
-    "presence_penalty": (-_FLOAT32_MAX, _FLOAT32_MAX),
-    "min_tokens": (0, _INT32_MAX),
-    "logprobs": (0, _INT32_MAX),
-    "prompt_logprobs": (0, _INT32_MAX),
-    "experts": (0, _INT32_MAX),
-    "beams": (0, 1024),
-    "live": (0, 1),
-    "length_penalty": (-32, 32),  # keeps length ** length_penalty within float64
-}
-_DEFAULTS = Params()
-_NOT_FOR_BEAMS = (
-    "top_k",
-    "top_p",
-    "min_p",
-    "repetition_penalty",
-    "frequency_penalty",
-    "presence_penalty",
-    "bias",
-    "allowed",
-    "banned",
-    "processor",
-    "grammar_kind",
-    "mode",
-    "experts",
-)
+_RANGES = [(key, *rule.range, rule.zero) for key, rule in RULES.items() if rule.range]
 
 
 def refusal(ready: Ready, begin: Begin) -> Error | None:
@@ -63,12 +28,11 @@ def refusal(ready: Ready, begin: Begin) -> Error | None:
 
 def _faults(begin: Begin) -> Iterator[str]:
     params = begin.params
-    for key, (low, high) in _RANGES.items():
+    for key, low, high, may_be_zero in _RANGES:
         value = getattr(params, key)
         if value is not None and not low <= value <= high:
             yield f"{key} must be from {low} to {high}"
-    for key in ("top_p", "repetition_penalty"):
-        if getattr(params, key) == 0:
+        if not may_be_zero and value == 0:
             yield f"{key} must be above 0"
     if not begin.ids:
         yield "the prompt is empty"
@@ -83,15 +47,13 @@ def _faults(begin: Begin) -> Iterator[str]:
         yield "beams needs max_new of at least 1, and cannot resume"
     if params.live and not params.beams:
         yield "live needs beams"
-    if params.beams:
-        for key in _NOT_FOR_BEAMS:
-            if getattr(params, key) != getattr(_DEFAULTS, key):
-                yield f"beams search on raw logprobs, and cannot be combined with {key}"
+    if params.beams and (conflict := against_beams(params)):
+        yield f"beams search on raw logprobs, and cannot be combined with {conflict}"
     yield from _text_faults(params)
 
 
 def _bias_faults(bias: tuple[tuple[int, float], ...]) -> list[str]:
-    if not all(abs(value) <= _FLOAT32_MAX for _, value in bias):
+    if not all(abs(value) <= FLOAT32_MAX for _, value in bias):
         return ["bias values must be finite as float32"]
     return ["bias names an id twice"] if len(dict(bias)) < len(bias) else []
 
@@ -104,7 +66,7 @@ def _text_faults(params: Params) -> Iterator[str]:
         yield "grammar needs grammar_kind"
     if "" in params.beam_stops or (params.beam_stops and not params.beams):
         yield "beam_stops needs beams, and no text in it may be empty"
-    if params.beam_specials != _DEFAULTS.beam_specials and not params.beam_stops:
+    if params.beam_specials != DEFAULTS.beam_specials and not params.beam_stops:
         yield "beam_specials needs beam_stops"
     if params.processor_params and not derived(params.processor_params, _is_json_object):
         yield "processor_params must be a JSON object"

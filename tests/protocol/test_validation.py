@@ -4,8 +4,10 @@ from msgspec.structs import replace
 from logitline_protocol.capabilities import MAX_TEXT, unmet
 from logitline_protocol.codec import decode_command, decode_reply, encode
 from logitline_protocol.lines import Begin, Params
+from logitline_protocol.params import RULES
 from logitline_protocol.transport.framing import MAX_MESSAGE
 from logitline_protocol.validation import refusal
+from tests.release import strict_engine
 
 READY = decode_reply(
     "READY 1 slots=4 ctx=4 vocab=10 logprobs=all max_top=3 features=exact,prompt,ids,beams,grammar,banned "
@@ -101,6 +103,15 @@ def test_a_value_out_of_range_is_invalid_and_named(keys):
     error = refusal(READY, begin(f"2 {keys} 1,2"))
     assert error.code == "invalid"
     assert keys.partition("=")[0] in error.text
+
+
+def test_a_key_that_the_first_release_lacks_needs_a_feature_that_it_lacks():
+    old = decode_reply(strict_engine.READY)
+    newer = set(Params.__struct_fields__) - set(strict_engine.KEYS)
+    assert newer
+    for key in newer:
+        assert key in RULES and RULES[key].feature not in {None, *old.features}, key
+        assert unmet(old, Begin(1, 1, [1], Params(**{key: 1}))).key == key
 
 
 def test_an_empty_prompt_is_invalid():

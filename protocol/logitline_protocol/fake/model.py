@@ -23,6 +23,7 @@ from logitline_protocol.lines import (
     SlotLine,
     Token,
 )
+from logitline_protocol.params import DEFAULTS
 from logitline_protocol.shared import derived
 
 FINGERPRINT = "fa4e0000"
@@ -31,7 +32,6 @@ VOCAB = 49152
 _DRAWN_FROM = 16  # a sample is one of the best so many tokens
 _LARGEST_POOL = 2048  # under a mask, the processed distribution ends after so many
 _EXPERTS = 64
-_DEFAULTS = Params()
 
 
 def digest(*values: object) -> int:
@@ -94,7 +94,7 @@ class FakeModel:
         """Those of the context's last position."""
         return self._experts(reduce(mix, context, self._origin(adapter)))
 
-    def generate(self, prompt: Sequence[int], max_new: int, params: Params = _DEFAULTS) -> list[int]:
+    def generate(self, prompt: Sequence[int], max_new: int, params: Params = DEFAULTS) -> list[int]:
         lines = self.lines(Begin(0, max_new, list(prompt), params))
         return [line.id for line in lines if isinstance(line, Token)]
 

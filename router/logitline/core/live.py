@@ -1,6 +1,5 @@
 """The live beams of a search, put together from its steps."""
 
-from array import array
 from collections.abc import Sequence
 
 from msgspec import Struct
@@ -9,8 +8,7 @@ from logitline.core.request import BeamStep, Item
 from logitline.core.scores import ScoreTable
 from logitline.core.text import TextStream
 from logitline.core.vocabulary import Vocabulary
-
-_LOWEST = -3.4028234663852886e38  # of float32
+from logitline_protocol.lines import beam_score
 
 
 class Output(Struct):
@@ -33,7 +31,6 @@ class LiveBeams:
     def advance(self, step: BeamStep) -> list[Output]:
         """Gives the beams after this step, best first."""
         line, parents, self._beams = step.line, self._beams, []
-        divisor = (line.index + 1) ** self._length_penalty
         for place, (number, token, total) in enumerate(zip(line.parents, line.ids, line.sums, strict=True)):
             parent, parents_text = parents[number]
             text, scores = parents_text.fork(), parent.scores
@@ -41,7 +38,7 @@ class LiveBeams:
             if step.scores:
                 scores = scores.copy()
                 scores.append(step.scores[place])
-            score = array("f", [max(total / divisor, _LOWEST)])[0]
+            score = beam_score(total, line.index + 1, self._length_penalty)
             self._beams.append(
                 (Output(parent.text + text.take(), [*parent.ids, token], scores, score, total), text)
             )

@@ -9,7 +9,8 @@ from logitline.core.request import CONTEXT_EXCEEDED, Fields, Item, Request
 from logitline.errors import RequestError
 from logitline.limits import Limits
 from logitline_protocol.capabilities import biased_ids
-from logitline_protocol.lines import Begin, Params, Ready, without_prompt_logprobs
+from logitline_protocol.lines import Begin, Ready
+from logitline_protocol.params import Params, against_beams, without_prompt_logprobs
 from logitline_protocol.shared import compact_ids, derived, outside, shared_ids
 
 
@@ -137,27 +138,14 @@ def _check_options(item: Item, max_new: int, limits: Limits, vocab: int) -> None
 
 
 def _check_beams(params: Params, max_new: int, field: str) -> None:
-    conflicts = {
-        "max_new": max_new == 0,
-        "temperature": params.temperature not in (0, 1),
-        "top_k": params.top_k != 0,
-        "top_p": params.top_p != 1,
-        "min_p": params.min_p != 0,
-        "repetition_penalty": params.repetition_penalty != 1,
-        "frequency_penalty": params.frequency_penalty != 0,
-        "presence_penalty": params.presence_penalty != 0,
-        "bias": params.bias,
-        "allowed": params.allowed,
-        "banned": params.banned,
-        "processor": params.processor,
-        "grammar": params.grammar_kind,
-        "mode": params.mode != "raw",
-        "experts": params.experts is not None,
-    }
-    for key, conflict in conflicts.items():
-        if conflict:
-            raise RequestError(
-                f"This value cannot be combined with `{field}`, which extends the prompt by the "
-                "model's raw logprobs alone. Leave one of the two out.",
-                param=key,
-            )
+    conflict = against_beams(params)
+    if max_new == 0:
+        conflict = "max_new"
+    elif params.temperature not in (0, 1):  # which an engine would ignore
+        conflict = "temperature"
+    if conflict:
+        raise RequestError(
+            f"This value cannot be combined with `{field}`, which extends the prompt by the "
+            "model's raw logprobs alone. Leave one of the two out.",
+            param=conflict.removesuffix("_kind"),
+        )

@@ -90,7 +90,7 @@ class MessagesCall(BlockCall):
         )
         return {
             **SAMPLING_FIELDS,
-            **dict.fromkeys(("grammar", "grammar_kind"), grammar),
+            "grammar": grammar,
             "prompt": "messages",
             "logprobs": "top_logprobs" if body.top_logprobs else "logprobs",
             "max_new": "max_tokens",

@@ -146,7 +146,7 @@ class ChatCall(OpenAICall):
             "max_new": "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens",
         }
         if body.tools and fields["grammar"] == "response_format" and not body.response_format:
-            fields["grammar"] = fields["grammar_kind"] = "tools"
+            fields["grammar"] = "tools"
         return fields
 
     def _grammar(self) -> Grammar | None:

@@ -47,7 +47,6 @@ _FIELDS: Fields = {
     "beam_stops": "stop",
     "experts_start": "routed_experts_start_len",
     "grammar": "json_schema",
-    "grammar_kind": "json_schema",
     "ids": "token_ids_logprob",
     "live": "stream",
     "logprobs": "return_logprob",
@@ -115,7 +114,7 @@ class GenerateBody(Strict, kw_only=True):
         if first := next(
             (each for each in given if (each.ebnf, each.regex, each.json_schema) != (None,) * 3), None
         ):
-            names["grammar"] = names["grammar_kind"] = first.grammar_field
+            names["grammar"] = first.grammar_field
         if any(each.beam_width > 1 for each in given):
             names["n"] = "beam_width"
         return names

@@ -40,7 +40,6 @@ _FIELDS: Fields = {
     "beam_stops": "stop",
     "experts_start": "routed_experts_prompt_start",
     "grammar": "response_format",
-    "grammar_kind": "response_format",
     "ids": "logprob_token_ids",
     "max_new": "max_tokens",
 }
@@ -83,7 +82,7 @@ class OpenAICall(Call):
     def fields(body: Any) -> Fields:
         fields = _FIELDS
         if given := grammar_fields(body):
-            fields = {**fields, "grammar": given[-1], "grammar_kind": given[-1]}
+            fields = {**fields, "grammar": given[-1]}
         if body.routed_experts_start_len:
             fields = {**fields, "experts_start": "routed_experts_start_len"}
         return fields

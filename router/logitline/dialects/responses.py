@@ -119,7 +119,7 @@ class ResponsesCall(BlockCall):
         return {
             **SAMPLING_FIELDS,
             **dict.fromkeys(("prompt", "messages", "arguments"), "input"),
-            **dict.fromkeys(("grammar", "grammar_kind"), grammar),
+            "grammar": grammar,
             "logprobs": "top_logprobs" if body.top_logprobs else "include",
             "max_new": "max_output_tokens",
             "reasoning_effort": "reasoning.effort",

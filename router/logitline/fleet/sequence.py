@@ -14,8 +14,8 @@ from logitline_protocol.lines import (
     PromptLogprob,
     SlotLine,
     Token,
-    without_prompt_logprobs,
 )
+from logitline_protocol.params import without_prompt_logprobs
 from logitline_protocol.shared import Ids, derived
 
 

@@ -6,12 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from logitline_protocol.lines import Params, Reason, Scores
+from logitline_protocol.lines import Params, Reason, Scores, beam_score
 from logitline_protocol.shared import derived
 from logitline_worker.jobs.beam_stops import NOT_BEGUN, BeamStops, Begun
 from logitline_worker.sampling.pick import Picked
 
-_LOWEST = float(np.finfo(np.float32).min)
 _OPTIONS_AT_ONCE = 1024
 
 
@@ -118,5 +117,4 @@ class BeamSearch:
         return Hypothesis(parent, beam, parent.length + 1, token, scores, cumulative, begun)
 
     def _score(self, hypothesis: Hypothesis) -> float:
-        score = hypothesis.cumulative / hypothesis.length**self._params.length_penalty
-        return float(np.float32(max(score, _LOWEST)))
+        return beam_score(hypothesis.cumulative, hypothesis.length, self._params.length_penalty)

@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Iterable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -19,10 +20,23 @@ _FAULTS = {
     flat.NOT_FINITE: "the logits hold NaN or infinity",
     flat.ALL_MASKED: "every token is masked: allowed ids, min_tokens and the other rules leave none",
 }
-# A flat.PICK, with the key's halves as one number. numpy is several times slower to make one from a tuple.
-_pack_pick = struct.Struct("<11iQfiidd").pack
+# A flat.PICK ends in keys of BGEN, which go to the kernel as they are.
+_FIELDS: Any = flat.PICK.fields
+_KEYS = [name for name in _FIELDS if _FIELDS[name][1] > _FIELDS["greedy"][1]]
+_keys_of = attrgetter(*_KEYS)
 _NO_DRAW = Draw(Params(), 0)
 _NO_EDITS, _NO_MASKS, _NO_IDS = np.empty(0, flat.EDIT), np.empty((0, 0), np.int32), np.empty(0, np.int32)
+
+
+def _pick_format() -> str:
+    """With the key's halves as one number."""
+    form, codes = "<11iQfi", {"int32": "i", "float32": "f", "float64": "d"}
+    for kind, offset in map(_FIELDS.get, _KEYS):
+        form += f"{offset - struct.calcsize(form)}x{codes[kind.name]}"
+    return f"{form}{flat.PICK.itemsize - struct.calcsize(form)}x"
+
+
+_pack_pick = struct.Struct(_pick_format()).pack  # numpy is several times slower to make one from a tuple
 
 
 def select(backend: Backend, logits: Tensor, picks: Sequence[Pick]) -> list[Outcome]:
@@ -90,7 +104,7 @@ def build_table(picks: Sequence[Pick], sources: Sequence[int]) -> flat.PickTable
             masks.append(draw.mask)
         record = _pack_pick(
             row, sources[row], token, mode, top_total, top, named_total, named, edit_total, edit_count, mask,
-            draw.key, inverse, temperature == 0, params.top_k, params.top_p, params.min_p,
+            draw.key, inverse, temperature == 0, *_keys_of(params),
         )  # fmt: skip
         records.append(record)
         top_total += top
