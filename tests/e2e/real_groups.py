@@ -16,13 +16,12 @@ from tests.e2e.test_tensor_parallel import (
     assert_same_replies_after,
     listening,
     manifests,
-    ranks_of,
     replies,
     write_files,
 )
 from tests.support.adapters import write_adapter
 from tests.support.api import Client
-from tests.support.server import LOGITLINE, children_of, is_running, serve, wait_for
+from tests.support.server import LOGITLINE, children_of, is_running, ranks_of, serve, wait_for
 from tests.support.tiny_model import write_tiny_model
 from tests.support.training import TOKENS, running
 

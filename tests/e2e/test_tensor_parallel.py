@@ -8,7 +8,7 @@ from pathlib import Path
 import kubernetes_validate
 import yaml
 
-from tests.support.server import is_running, serve, wait_for
+from tests.support.server import is_running, ranks_of, serve, wait_for
 from tests.support.tiny_model import write_tiny_model
 
 FUSE = '''\
@@ -42,11 +42,6 @@ def write_files(folder, **options):
     (folder / "fuse.py").write_text(FUSE)
     model = write_tiny_model(folder / "model", "qwen3_5_moe_text", **HEADS, **options)
     return {"model": str(model), "processors": {"fuse": f"{folder}/fuse.py:Fuse"}}
-
-
-def ranks_of(leader):
-    children = Path(f"/proc/{leader}/task/{leader}/children").read_text().split()
-    return [leader, *(int(pid) for pid in children if "--rank=" in Path(f"/proc/{pid}/cmdline").read_text())]
 
 
 def replies(server):

@@ -53,6 +53,15 @@ def children_of(pid):
     return found
 
 
+def ranks_of(leader):
+    """A worker's processes on this machine, in the order of their ranks."""
+    ranks = {}
+    for pid in children_of(leader):
+        if found := re.search(r"--rank=(\d+)", Path(f"/proc/{pid}/cmdline").read_text()):
+            ranks[int(found[1])] = pid
+    return [leader, *(ranks[rank] for rank in sorted(ranks))]
+
+
 def to_toml(config):
     def pairs(table):
         return [f"{key} = {json.dumps(value, default=str)}" for key, value in table.items()]

@@ -1,8 +1,9 @@
-"""A group of any size has the fingerprint and the bits of one process."""
+"""A group of any size has the fingerprint and the bits of one process. every_family.py has more cases."""
 
 import gc
 import random
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import numpy as np
 import pytest
@@ -10,11 +11,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from logitline_protocol.engine import LoadError
+from logitline_worker.backends.group.rank import Rank
 from logitline_worker.checkpoint.checkpoint import Checkpoint
 from tests.support.adapters import attach, write_adapter
 from tests.support.gguf_files import convert, random_blocks, write_gguf, write_source
 from tests.support.groups import group, on_the_cpu
-from tests.support.tiny_model import FAMILY_NAMES, VOCABULARY, write_tiny_model
+from tests.support.tiny_model import VOCABULARY, write_tiny_model
 from tests.support.worker import cpu_backend, make_worker, request, run
 from tests.worker.schedules import PROCESSORS, mixed_requests
 from tests.worker.test_adapters import on
@@ -57,8 +59,8 @@ def assert_same_bits(model, alone, groups, folder):
     assert all(outcome == outcomes[0] for outcome in outcomes)
 
 
-@pytest.mark.parametrize("family", FAMILY_NAMES)
-def test_every_family(tmp_path, groups, family):
+@pytest.mark.parametrize("family", ["gpt2", "olmo2", HYBRID])
+def test_float32(tmp_path, groups, family):
     assert_same_bits(write_tiny_model(tmp_path, family, **HEADS), cpu_backend(), groups, tmp_path)
 
 
@@ -69,28 +71,25 @@ def test_experts_in_mxfp4(tmp_path, groups):
     )
 
 
-@pytest.mark.parametrize("family", ["llama", HYBRID])
-def test_int16(tmp_path, int16_groups, family):
+def test_int16(tmp_path, int16_groups, family="llama"):
     model = write_tiny_model(tmp_path, family, **HEADS)
     assert_same_bits(model, cpu_backend(dtype="int16"), int16_groups, tmp_path)
 
 
-@pytest.mark.parametrize("family", ["olmo2", "gemma4_text", HYBRID])
-def test_a_gguf_file_of_mixed_types(tmp_path, int16_groups, family):
+def test_a_gguf_file_of_mixed_types(tmp_path, int16_groups, family=HYBRID):
     """OLMo's ranks get unlike parts of one joined matrix, and the hybrid's b and a have no whole strips."""
     sizes = HEADS | {"hidden_size": 256, "head_dim": 32, "linear_num_value_heads": 48}
     metadata, tensors = convert(write_source(tmp_path, family, **sizes))
     generator, kinds = np.random.default_rng(0), {"attn_q": "Q4_K", "attn_v": "Q6_K", "token_embd": "Q5_K"}
     for name, tensor in tensors.items():
-        if kind := kinds.get(name.split(".")[-2] if "." in name else ""):
+        if kind := kinds.get(name.removesuffix(".weight").rpartition(".")[2]):
             tensors[name] = kind, random_blocks(kind, tensor.shape, generator)
     model = write_gguf(tmp_path / "mixed.gguf", metadata, tensors, "Q8_0")
     assert_same_bits(model, cpu_backend(dtype="int16"), int16_groups, tmp_path)
 
 
-@pytest.mark.parametrize(("family", "size"), [("gpt_oss", 2), (HYBRID, 3)])
 def test_any_schedule_with_beams_grammars_routed_experts_and_a_draft_model(
-    tmp_path, tiny, groups, family, size
+    tmp_path, tiny, groups, family="gpt_oss", size=2
 ):
     model = write_tiny_model(tmp_path, family, **HEADS)
     requests = [request(PROMPT, 9, seed=1, experts=0), *mixed_requests(size, count=9)]
@@ -135,3 +134,25 @@ def test_a_failed_update_changes_nothing_and_what_is_let_go_is_freed(tmp_path, h
         gc.collect()
         assert run(worker, [EVERY_LOGIT]) == before
         assert len(backend.rank.held) == 2  # one model and its cache
+
+
+def test_another_machine_may_keep_the_model_elsewhere_but_not_have_other_weights(tmp_path, hybrid):
+    with group(2, hybrid, own_model=write_tiny_model(tmp_path, HYBRID, **HEADS)) as backend:
+        assert make_worker(hybrid, backend).ready == make_worker(hybrid).ready
+        write_tiny_model(tmp_path, HYBRID, seed=1, **HEADS)
+        with pytest.raises(LoadError, match="rank 1 has other weights than rank 0"):
+            make_worker(hybrid, backend)
+        (tmp_path / "model.safetensors").unlink()
+        with pytest.raises(LoadError, match=r"rank 1: .* has no model\.safetensors"):
+            make_worker(hybrid, backend)
+
+
+def test_a_rank_that_lives_but_keeps_a_step_waiting_is_lost(hybrid, monkeypatch):
+    losses, obey = [], Rank.obey
+    with group(2, hybrid, lose=losses.append) as backend:
+        worker = make_worker(hybrid, backend)
+        monkeypatch.setattr(Rank, "obey", lambda rank, order: None if rank.peers.rank else obey(rank, order))
+        backend.rank.peers.patience = timedelta(seconds=0.1)
+        with pytest.raises(RuntimeError):
+            run(worker, [EVERY_LOGIT])
+    assert losses[0].startswith("rank 1 is lost in a step")

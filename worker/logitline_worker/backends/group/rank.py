@@ -1,5 +1,6 @@
 """What every rank does with rank 0's messages, on its own back end. Rank 0 obeys them too."""
 
+import ctypes
 from array import array
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,6 +14,9 @@ from logitline_worker.backends.group.share import Numbers, Share, own_deltas
 from logitline_worker.backends.interface import Backend, Capacity, Carry, PageCopy, Span
 from logitline_worker.graph.adapters import Delta, Site
 from logitline_worker.graph.values import Graph
+
+# A share of a matrix is copied on its way, and glibc would keep those copies' memory: a third of the share.
+_trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", lambda slack: None)
 
 
 class Rank:
@@ -36,7 +40,13 @@ class Rank:
         if order.cache not in self.held:
             self.held[order.cache] = backend.cache(passes.layout, Capacity(*order.capacity))
         cache = self.held[order.cache]
-        self.held[order.model] = backend.compile(passes, cache, order.rows, order.context, progress)
+
+        def advance(done: float) -> None:
+            _trim_heap(0)
+            progress(done)
+
+        self.held[order.model] = backend.compile(passes, cache, order.rows, order.context, advance)
+        _trim_heap(0)
         self._sites, self._outputs = passes.sites, share.outputs
         return graph.origin.fingerprint(backend.identity)
 
