@@ -8,7 +8,7 @@ PACKAGES = gguf llguidance msgspec pyzmq
 FOR_PYTHON = 3.12
 FOR_MACHINE = x86_64
 
-.PHONY: install serve test test-models test-clients test-sdks test-trainers test-gpu gpu-wheels lint
+.PHONY: install serve test test-models test-groups test-clients test-sdks test-trainers test-gpu gpu-wheels lint
 
 install: .venv/installed
 
@@ -41,6 +41,9 @@ test: .venv/installed-dev
 
 test-models: .venv/installed-dev
 	$(BIN)/pytest tests/e2e/real_weights.py tests/e2e/real_gguf.py tests/worker/models/real_adapters.py tests/worker/backends/instruction_sets.py --capture no $(ARGS)
+
+test-groups: .venv/installed-dev
+	$(BIN)/pytest tests/worker/backends/group/every_family.py tests/e2e/real_groups.py $(ARGS)
 
 test-clients: test-sdks test-trainers
 
