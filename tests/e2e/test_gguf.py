@@ -1,10 +1,8 @@
 """A real server and worker on GGUF files."""
 
-from pathlib import Path
-
 from tests.support.gguf_files import write_tiny_gguf
 from tests.support.hub import running_hub
-from tests.support.server import serve
+from tests.support.server import libraries_of, serve
 
 
 def test_a_quantization_on_the_hub_chats_and_is_updated(tmp_path, monkeypatch):
@@ -26,7 +24,7 @@ def test_a_quantization_on_the_hub_chats_and_is_updated(tmp_path, monkeypatch):
 
             first = reply()
             assert server.call("/model_info")[1]["revision"] == commit
-            assert "libtorch" not in Path(f"/proc/{server.process.pid}/maps").read_text()
+            assert "libtorch" not in libraries_of(server.process.pid)
             hub.push("team/model", tmp_path / "1")
 
             assert update(other)[0] == 200

@@ -15,6 +15,7 @@ import zipfile
 from importlib import metadata
 from pathlib import Path
 
+import psutil
 import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
@@ -98,7 +99,7 @@ def test_the_installed_wheel_serves_a_model_and_the_page(environment, tmp_path, 
     empty_cache = {"XDG_CACHE_HOME": str(tmp_path / "cache")}
     with serve({"model": write_tiny_model(tmp_path / "model")}, env=empty_cache) as server:
         (worker,) = server.serving()
-        assert Path(f"/proc/{worker['pid']}/cmdline").read_text().startswith(str(environment))
+        assert psutil.Process(worker["pid"]).cmdline()[0].startswith(str(environment))
         assert {"select", "matmul", "attend"} <= set(re.findall(r"compiling .* once: (\w+)", server.log))
 
         body = {

@@ -63,6 +63,7 @@ def choices(server, body):
     return reply["choices"]
 
 
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="this system pins no process to cores")
 def test_local_workers_have_cores_of_their_own(server):
     one, two = (os.sched_getaffinity(replica["pid"]) for replica in server.serving())
     assert len(os.sched_getaffinity(0)) == 1 or not one & two

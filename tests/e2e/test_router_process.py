@@ -6,12 +6,19 @@ import signal
 import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.server import LOGITLINE, children_of, fake_engines, is_running, serve, wait_for
+from tests.support.server import (
+    LOGITLINE,
+    children_of,
+    fake_engines,
+    is_running,
+    libraries_of,
+    serve,
+    wait_for,
+)
 
 KEY = "a-key-for-tests"
 ENGINE = fake_engines("--slots", 4, "--step-delay", 0.005, "--step-tokens", 1)
@@ -107,7 +114,7 @@ def test_metrics_and_status_tell_what_happened_and_the_log_tells_no_secret(serve
 
 
 def test_the_router_loads_neither_torch_nor_numba(server):
-    libraries = Path(f"/proc/{server.process.pid}/maps").read_text()
+    libraries = libraries_of(server.process.pid)
     assert "tokenizers" in libraries
     assert not any(name in libraries for name in ("/torch/", "/numba/", "/llvmlite/"))
 

@@ -1,11 +1,11 @@
 """A replica of two ranks beside one of a single process, behind the real router. real_groups.py has more."""
 
-import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import kubernetes_validate
+import psutil
 import yaml
 
 from tests.support.server import is_running, ranks_of, serve, wait_for
@@ -68,11 +68,8 @@ def assert_same_replies_after(server, folder, leader, victim, number):
 
 def listening(pids):
     """The hosts at which these processes take TCP connections."""
-    sockets = {os.readlink(fd) for pid in pids for fd in Path(f"/proc/{pid}/fd").iterdir()}
-    tables = (Path(f"/proc/{pids[0]}/net", name) for name in ("tcp", "tcp6"))
-    rows = [line.split() for table in tables if table.exists() for line in table.read_text().splitlines()[1:]]
-    hosts = {row[1].split(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in sockets}
-    return {".".join(map(str, bytes.fromhex(host)[::-1])) for host in hosts}
+    sockets = [each for pid in pids for each in psutil.Process(pid).net_connections("tcp")]
+    return {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
 
 
 def manifests():

@@ -17,6 +17,8 @@ import urllib.error
 import urllib.request
 from pathlib import Path
 
+import psutil
+
 LOGITLINE = [sys.executable, "-m", "logitline"]
 FAKE_ENGINE = [sys.executable, "-P", str(Path(__file__).with_name("fake_engine.py"))]
 CALL_SECONDS = 120
@@ -38,26 +40,28 @@ def wait_for(condition, seconds=60):
 
 def is_running(pid):
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
-    except OSError:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
         return False
 
 
 def children_of(pid):
     """Zombies included, since those are left over too."""
-    found = []
-    for stat in Path("/proc").glob("[0-9]*/stat"):
-        with contextlib.suppress(OSError):
-            if stat.read_text().rpartition(") ")[2].split()[1] == str(pid):
-                found.append(int(stat.parent.name))
-    return found
+    return [each.pid for each in psutil.process_iter(["ppid"]) if each.info["ppid"] == pid]
+
+
+def libraries_of(pid):
+    """The files that it has mapped, as one text."""
+    if sys.platform == "darwin":
+        return subprocess.check_output(["lsof", "-Fn", "-p", str(pid)], text=True)
+    return "\n".join(each.path for each in psutil.Process(pid).memory_maps())
 
 
 def ranks_of(leader):
     """A worker's processes on this machine, in the order of their ranks."""
     ranks = {}
-    for pid in children_of(leader):
-        if found := re.search(r"--rank=(\d+)", Path(f"/proc/{pid}/cmdline").read_text()):
+    for pid in filter(is_running, children_of(leader)):
+        if found := re.search(r"--rank=(\d+)", " ".join(psutil.Process(pid).cmdline())):
             ranks[int(found[1])] = pid
     return [leader, *(ranks[rank] for rank in sorted(ranks))]
 

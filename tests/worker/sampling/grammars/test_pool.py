@@ -3,9 +3,9 @@
 import json
 import os
 import signal
-from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 from msgspec.structs import replace
 
@@ -26,9 +26,7 @@ def chain_of_references(length):
 
 
 def descendants(pid):
-    files = Path(f"/proc/{pid}/task").glob("*/children")
-    children = [int(child) for file in files for child in file.read_text().split()]
-    return [each for child in children for each in (child, *descendants(child))]
+    return [child.pid for child in psutil.Process(pid).children(recursive=True)]
 
 
 @pytest.mark.parametrize(

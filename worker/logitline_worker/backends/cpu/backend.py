@@ -47,9 +47,7 @@ class CpuBackend:
     ) -> None:
         """`ranks_here` are the processes of its group that divide this machine's memory."""
         self._ranks_here = ranks_here
-        # Raise the number with any change to an order of operations, here or in the sampler.
-        self.identity = f"cpu-1 {dtype}"
-        self._has_integers = dtype == "int16"
+        self._dtype = dtype
         self.kernels = Kernels(report, [select.KERNEL])
         self.team = Team(threads, self.kernels.lead, self.kernels.help)
         self.team.reserve_scratch(select.SCRATCH_FLOATS)
@@ -58,13 +56,18 @@ class CpuBackend:
         self._select_task = np.array([[self.kernels.address(select.KERNEL), job, 0, job, 1]], np.int64)
 
     @property
+    def identity(self) -> str:
+        # Raise the number with any change to an order of operations, here or in the sampler.
+        return f"cpu-1 {self._dtype}"
+
+    @property
     def compilations(self) -> int:
         return self.kernels.counter.count
 
     def for_drafts(self, quantized: bool) -> "CpuBackend":
         # A few rows wait for their weights, and float32 keeps floats in fewer bytes than int16 does.
         twin = copy.copy(self)
-        twin._has_integers = quantized
+        twin._dtype = "int16" if quantized else "float32"
         return twin
 
     def prepare(self, graph: Graph) -> Passes:
@@ -130,5 +133,5 @@ class CpuBackend:
 
     def _integral(self, graph: Graph) -> set[Weight]:
         """A quantized model keeps exactly its values, so its few float matrices are not rounded."""
-        weights = graph.weights if self._has_integers else set()
+        weights = graph.weights if self._dtype == "int16" else set()
         return {each for each in weights if each.is_quantized} or weights

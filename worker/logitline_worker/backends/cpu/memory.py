@@ -2,6 +2,7 @@
 
 import math
 import mmap
+import sys
 from contextlib import suppress
 from typing import Any
 
@@ -10,8 +11,10 @@ from numpy.typing import DTypeLike, NDArray
 
 from logitline_protocol.engine import LoadError
 
-CACHE_LINE = 64
+CACHE_LINE = 64  # one vector. Where lines are longer, some prefetches are idle.
 _ARENA_BYTES = 64 << 20
+# macOS takes DONTNEED as a hint about speed, and keeps the contents.
+_UNNEEDED = mmap.MADV_FREE if sys.platform == "darwin" else mmap.MADV_DONTNEED
 
 
 def reserve(size: int, *, huge: bool) -> mmap.mmap:
@@ -33,7 +36,7 @@ def release(block: mmap.mmap, start: int, end: int) -> None:
     """Return the memory between two offsets to the system, until it is written again."""
     start, end = start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE
     if start < end:
-        block.madvise(mmap.MADV_DONTNEED, start, end - start)
+        block.madvise(_UNNEEDED, start, end - start)
 
 
 def allocate(shape: tuple[int, ...], dtype: DTypeLike, *, huge: bool = False) -> NDArray[Any]:

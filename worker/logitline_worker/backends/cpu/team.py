@@ -6,7 +6,6 @@ done, not when all threads have arrived, so a thread that the system has put asi
 for longer than one item.
 """
 
-import platform
 import threading
 from typing import Any
 
@@ -15,6 +14,7 @@ from llvmlite import ir
 from numba import types
 from numpy.typing import NDArray
 
+from logitline_worker.backends.cpu.host import IS_ARM, IS_X86
 from logitline_worker.backends.cpu.memory import CACHE_LINE, address, allocate
 from logitline_worker.backends.cpu.simd import (
     I32,
@@ -32,7 +32,8 @@ from logitline_worker.backends.cpu.simd import (
 _KERNEL, _JOB, _ROWS, _COUNT, _FACTOR = range(5)
 TASK_FIELDS = 5
 
-_LINE = CACHE_LINE // 8
+# Integers between two counters. Apple's cache lines have 128 bytes, and Intel fetches its own in pairs.
+_LINE = 2 * CACHE_LINE // 8
 # The board that the threads share. The epoch is odd while a run is open.
 _EPOCH, _TASKS, _TASK_COUNT, _COUNTERS, _THREADS, _SCRATCH, _SCRATCH_BYTES, _HELPING = range(8)
 _PAUSES_BEFORE_YIELD = 200
@@ -59,8 +60,10 @@ def _atomic_add(context: Any, place: Any, amount: Any) -> Any:
 @instruction
 def _pause(context: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        if platform.machine() == "x86_64":
+        if IS_X86:
             call_llvm(builder, "llvm.x86.sse2.pause", ir.VoidType())
+        elif IS_ARM:  # whose own hint, YIELD, takes no time at all
+            call_llvm(builder, "llvm.aarch64.isb", ir.VoidType(), I32(15))
 
     return types.void(), emit
 
@@ -139,7 +142,7 @@ class Team:
     def __init__(self, threads: int, compiled_lead: Any, compiled_help: Any) -> None:
         self._threads = threads
         self._lead, self._help = compiled_lead, compiled_help
-        self._board = allocate((2 * _LINE,), np.int64)
+        self._board = allocate((_LINE,), np.int64)
         self._board[_THREADS] = threads
         self._board_address = address(self._board)
         self._counters = self._scratch = allocate((0, 0), np.int64)

@@ -39,6 +39,7 @@ from logitline_worker.backends.cpu.simd import (
 PANEL = 2 * LANES
 
 # The sums must stay in registers: AVX-512 has 32 that hold a vector each, AVX2 16 that hold half of one.
+# NEON's 32, which hold a quarter, are as much room as AVX2's.
 # A tile taller than _WHOLE_PANEL_ROWS takes the panel's two vectors in two passes.
 TILE_ROWS, _WHOLE_PANEL_ROWS = (8, 8) if WIDE_REGISTERS else (6, 2)
 # A core that is shared with another thread has few instructions to spare beside the FMAs. So a turn of the

@@ -2,7 +2,10 @@
 
 import resource
 import signal
-from pathlib import Path
+import sys
+from contextlib import nullcontext, suppress
+
+import psutil
 
 # Limits on work decide the same on every machine. llguidance's other limits keep their defaults.
 LONGEST_REGEX = 16384
@@ -23,8 +26,10 @@ def allow_seconds(seconds: float) -> None:
 
 def allow_bytes(kind: int, size: int) -> None:
     _, ceiling = resource.getrlimit(kind)
-    resource.setrlimit(kind, (size if ceiling == resource.RLIM_INFINITY else min(size, ceiling), ceiling))
+    # macOS refuses some limits. Those on time and work still hold there.
+    with suppress(ValueError) if sys.platform == "darwin" else nullcontext():
+        resource.setrlimit(kind, (size if ceiling == resource.RLIM_INFINITY else min(size, ceiling), ceiling))
 
 
 def mapped_bytes() -> int:
-    return int(Path("/proc/self/statm").read_bytes().split()[0]) * resource.getpagesize()
+    return int(psutil.Process().memory_info().vms)
