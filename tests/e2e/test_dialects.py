@@ -211,10 +211,14 @@ def test_a_decision_computes_its_input_once(sdk):
 def test_a_debiased_decision_computes_its_input_once_for_all_orders(api):
     text = "A shepherd near Lima counted her llamas twice on every morning. " * 8
     cities = [{"value": name} for name in ("Oslo", "Lima", "Rome")]
-    question = {"type": "choice", "instructions": "Where is she?", "choices": cities}
-    reply = api.ok("/v1/decisions", {"input": text, "questions": [question], "debias": True})
+    questions = [
+        {"type": "choice", "instructions": "Where is she?", "choices": order}
+        for order in (cities, cities[::-1])
+    ]
+    reply = api.ok("/v1/decisions", {"input": text, "questions": questions, "debias": True})
+    first, second = reply["answers"]
+    assert first["probabilities"] == second["probabilities"][::-1]
     computed = reply["usage"]["input_tokens"] - reply["usage"]["input_tokens_details"]["cached_tokens"]
-    assert reply["answers"][0]["choice"] == "Lima"
     assert computed < 2 * len(api.ids(text)) + 30  # the template's own tokens
 
 

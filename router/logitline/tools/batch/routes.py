@@ -69,7 +69,9 @@ def fingerprints(reply: Any) -> frozenset[str]:
 
 
 def output_tokens(reply: Any) -> int:
-    return sum(part.get("completion_tokens", part.get("output_tokens", 0)) for part in _parts(reply))
+    return sum(
+        int(part.get(key, 0)) for part in _parts(reply) for key in ("completion_tokens", "output_tokens")
+    )
 
 
 def _parts(value: Any) -> Iterator[Json]:
