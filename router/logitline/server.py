@@ -32,7 +32,7 @@ Result = TypeVar("Result")
 _log = logging.getLogger("logitline")
 
 _BACKLOG = 2048
-_OPEN_FILES = 65_536
+_OPEN_FILES = (65_536, 10_240)  # macOS may state no hard limit, and still refuse the first
 _LAST_WORDS_SECONDS = 2.0
 # By default the collector looks for cycles after 700 new objects, which a dozen open requests have, and then
 # once more when they are older. The full collections stay about as far apart.
@@ -182,6 +182,8 @@ def _bind(host: str, port: int) -> socket.socket:
 def _allow_many_connections() -> None:
     """The usual soft limit of 1,024 descriptors is fewer than the streams that one router holds."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+    for wanted in _OPEN_FILES:
+        with contextlib.suppress(ValueError, OSError):
+            allowed = wanted if hard == resource.RLIM_INFINITY else min(hard, wanted)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, allowed), hard))
+            return

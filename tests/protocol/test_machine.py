@@ -1,3 +1,4 @@
+import os
 import resource
 
 import pytest
@@ -67,13 +68,24 @@ def test_the_tightest_control_group_counts(
 
 
 @pytest.mark.parametrize("limited", [resource.RLIMIT_DATA, resource.RLIMIT_AS])
-def test_a_resource_limit_leaves_what_is_not_yet_mapped_and_is_named(monkeypatch, limited):
+def test_a_resource_limit_leaves_what_is_not_yet_mapped_and_is_named(monkeypatch, tmp_path, limited):
+    (tmp_path / "status").write_text("Name:\tpython\nVmSize:\t    3 kB\nVmData:\t    2 kB\n")
+    monkeypatch.setattr(machine, "_PROC", tmp_path)
     limits = dict.fromkeys([resource.RLIMIT_DATA, resource.RLIMIT_AS], resource.RLIM_INFINITY)
     monkeypatch.setattr(resource, "getrlimit", lambda kind: (limits[kind], resource.RLIM_INFINITY))
     assert machine.mappable_memory() is None
     with pytest.raises(MemoryError), machine.blaming_memory_limits():
         raise MemoryError
     limits[limited] = 2**40
-    assert 2**39 < machine.mappable_memory() < 2**40
+    assert machine.mappable_memory() == 2**40 - (2048 if limited == resource.RLIMIT_DATA else 3072)
     with pytest.raises(LoadError, match="ulimit"), machine.blaming_memory_limits():
         raise MemoryError
+
+
+def test_without_affinity_and_proc_the_whole_machine_counts(monkeypatch, tmp_path):
+    monkeypatch.delattr(os, "sched_getaffinity", raising=False)
+    monkeypatch.setattr(os, "cpu_count", lambda: 3)
+    monkeypatch.setattr(machine, "_PROC", absent := tmp_path / "proc")
+    assert (machine.usable_cores(), machine.usable_threads(absent)) == ([0, 1, 2], 3)
+    assert machine.usable_memory(absent) > 2**28
+    assert machine.resident_memory() == 0

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 from contextlib import closing, contextmanager
 
@@ -44,12 +45,13 @@ def hosted(engine=None, **options):
 
 
 @pytest.fixture
-async def spawn(tmp_path_factory):
+async def spawn():
     """Starts a fake engine process, and returns it with a link that has had its READY."""
     started = []
+    folder = tempfile.TemporaryDirectory()  # pytest's may be too long for a socket's path
 
     async def start(transport, *flags):
-        address = f"ipc://{tmp_path_factory.mktemp('e')}/s" if transport == "ipc" else "stdio"
+        address = f"ipc://{folder.name}/{len(started)}" if transport == "ipc" else "stdio"
         process = await asyncio.create_subprocess_exec(
             *FAKE, "--listen", address, "--ctx", "1000000", *flags, **PIPES
         )
@@ -63,6 +65,7 @@ async def spawn(tmp_path_factory):
         if process.returncode is None:
             process.kill()
         await process.communicate()
+    folder.cleanup()
 
 
 async def receive(link):

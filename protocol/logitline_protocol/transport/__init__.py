@@ -1,1 +1,1 @@
-"""What carries lines: links on the router's side, listeners on the engine's."""
+"""What carries lines: the engine's listeners, and what they share with the router's end in links.py."""

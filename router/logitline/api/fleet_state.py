@@ -6,8 +6,7 @@ from msgspec import Struct
 from logitline.api.wire import json_response
 from logitline.core import Service
 from logitline.dialects.body import decode_query
-from logitline.dialects.sampling import Strict
-from logitline.status import AdapterStatus
+from logitline.dialects.strict import Strict
 
 
 class Paused(Struct):
@@ -36,9 +35,7 @@ class Loads(Struct):
 
 
 async def status(service: Service, _: web.Request) -> web.Response:
-    fleet = service.fleet.status()
-    fleet.adapters = [AdapterStatus(*adapter) for adapter in service.fleet.adapters.values()]
-    return json_response(fleet)
+    return json_response(service.fleet.status())
 
 
 async def metrics(service: Service, _: web.Request) -> web.Response:
@@ -55,9 +52,11 @@ async def weight_version(service: Service, _: web.Request) -> web.Response:
 
 
 async def world_size(service: Service, request: web.Request) -> web.Response:
-    """A model runs on one device, so only the replicas count."""
-    replicas = decode_query(request.query, WorldQuery).include_dp
-    return json_response(World(len(service.fleet.status().replicas) if replicas else 1))
+    """As in vLLM: the ranks of a replica, times the replicas."""
+    replicas = (
+        len(service.fleet.status().replicas) if decode_query(request.query, WorldQuery).include_dp else 1
+    )
+    return json_response(World(replicas * max(group.ranks for group in service.config.replicas)))
 
 
 async def loads(service: Service, _: web.Request) -> web.Response:

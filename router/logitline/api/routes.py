@@ -98,7 +98,7 @@ ROUTES = (
     ),
     _get("/weight_info", "The same", fleet_state.weight_version, fleet_state.CurrentVersion),
     replace(
-        _get("/get_world_size", "The number of replicas", fleet_state.world_size, fleet_state.World),
+        _get("/get_world_size", "Replicas times ranks", fleet_state.world_size, fleet_state.World),
         query=fleet_state.WorldQuery,
     ),
     # SGLang's

@@ -6,13 +6,12 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field, structs
 
-from logitline.limits import Limits
+from logitline.limits import Limits, Positive
 from logitline_protocol.lines import Feature, LogprobSupport, Mode
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 Count = Annotated[int, Meta(ge=0)]
-Positive = Annotated[int, Meta(ge=1)]
 Seconds = Annotated[float, Meta(gt=0, le=86_400)]
 Text = Annotated[str, Meta(min_length=1)]
 # A name or a path that goes to workers and into logs.

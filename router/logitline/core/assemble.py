@@ -195,19 +195,9 @@ class Assembler:
         step, choice = self._open_steps[slot], self._current[slot]
         if choice.item.params.logprobs is None or len(step.scores) == len(step.line.ids):
             del self._open_steps[slot]
-            self._steps.append(
-                Delta(
-                    choice.index,
-                    choice.item_index,
-                    "",
-                    (),
-                    (),
-                    _NO_SCORES,
-                    choice.prompt_scores,
-                    None,
-                    step=step,
-                )
-            )
+            delta = Delta(choice.index, choice.item_index, "", (), (), _NO_SCORES, choice.prompt_scores, None)
+            delta.step = step
+            self._steps.append(delta)
 
     def _open_beam(self, line: Beam) -> None:
         best = self._first_choices[self._current[line.slot].item_index]

@@ -115,12 +115,9 @@ class Service:
         validate.check_ids(ids, self.declared.vocab, "tokens")
         return self.tokenizer.decode(ids)
 
-    def prompt_ids(self, prompt: str | Sequence[int], add_special_tokens: bool = True) -> Sequence[int]:
+    def prompt_ids(self, ids: Sequence[int]) -> Sequence[int]:
         """Refuses a prompt that cannot fit before the next one of a batch is tokenized."""
-        ids = self.encode(prompt, add_special_tokens) if isinstance(prompt, str) else prompt
         validate.check_prompt_length(len(ids), self.declared.ctx)
-        if isinstance(prompt, str):
-            self.check_tokens(ids)
         return ids
 
     def processor_named(self, name: str) -> str:

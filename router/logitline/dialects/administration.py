@@ -6,7 +6,7 @@ from logitline.config.schema import OneLine, PauseName
 from logitline.core import Service
 from logitline.dialects.call import new_id
 from logitline.dialects.idle import ADAPTER, PAUSE, UPDATE, Idle
-from logitline.dialects.sampling import Strict
+from logitline.dialects.strict import Strict
 from logitline.errors import RequestError
 
 AnyPauseName = Literal["hold", "wait", "abort", "keep", "retract", "in_place"]

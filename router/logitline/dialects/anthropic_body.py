@@ -4,13 +4,13 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta
 
-from logitline.dialects import tools as chat_tools
 from logitline.dialects.blocks import ChatFields, Turn
 from logitline.dialects.chat import ChatBody
 from logitline.dialects.idle import Idle
 from logitline.dialects.messages import Effort, Message
-from logitline.dialects.sampling import Count, Strict
+from logitline.dialects.strict import Count, Strict
 from logitline.dialects.structured import JsonSchemaFormat, NamedSchema
+from logitline.dialects.tools import FunctionTool, NamedTool, ToolName
 from logitline.errors import RequestError
 
 
@@ -44,7 +44,7 @@ class ResultBlock(Cacheable, tag="tool_result"):
     is_error: bool = False  # no chat template has a place for it, so the content has to say so
 
 
-class InputMessage(Strict):
+class BlockMessage(Strict):
     role: Literal["system", "user", "assistant"]
     content: str | list[TextBlock | ThinkingBlock | UseBlock | ResultBlock]
 
@@ -61,7 +61,7 @@ class ClientTool(Cacheable, kw_only=True):
     }
 
     type: Literal["custom"] = "custom"
-    name: chat_tools.ToolName
+    name: ToolName
     description: str | None = None
     input_schema: dict[str, Any]
     strict: bool = False
@@ -92,7 +92,7 @@ class OutputConfig(Strict, kw_only=True):
 class MessagesBody(ChatFields, kw_only=True):
     idle: ClassVar[Idle] = {"speed": ("standard",), "mcp_servers": ([],)}
 
-    messages: Annotated[list[InputMessage], Meta(min_length=1)]
+    messages: Annotated[list[BlockMessage], Meta(min_length=1)]
     system: str | list[TextBlock] = ""
     max_tokens: Count | None = None
     stop_sequences: tuple[Annotated[str, Meta(min_length=1)], ...] = ()
@@ -115,13 +115,7 @@ class MessagesBody(ChatFields, kw_only=True):
             effort = None
         if thinking.budget_tokens is not None:
             variables = {"thinking_budget": thinking.budget_tokens} | variables
-        functions = (
-            chat_tools.Function(
-                name=t.name, description=t.description, parameters=t.input_schema, strict=t.strict
-            )
-            for t in self.tools
-        )
-        choices = {"any": "required", "tool": chat_tools.NamedTool.of(choice.name)}
+        choices = {"any": "required", "tool": NamedTool.of(choice.name)}
         messages = self._messages()
         return self.chat(
             messages=messages,
@@ -129,7 +123,7 @@ class MessagesBody(ChatFields, kw_only=True):
             max_tokens=self.max_tokens,
             stop=[*self.stops, *self.stop_sequences],
             logprobs=self.logprobs,
-            tools=tuple(chat_tools.FunctionTool(function=function) for function in functions),
+            tools=tuple(FunctionTool.of(t.name, t.description, t.input_schema, t.strict) for t in self.tools),
             tool_choice=choices.get(choice.type, choice.type),
             parallel_tool_calls=not choice.disable_parallel_tool_use,
             response_format=output.format and JsonSchemaFormat(NamedSchema(schema=output.format.schema)),

@@ -15,7 +15,8 @@ from logitline.core.serving import Serving
 from logitline.dialects.chat import ChatBody, ChatCall, TokenLogprob
 from logitline.dialects.messages import CalledFunction, EarlierCall, Message, text_of
 from logitline.dialects.parts import json_parts
-from logitline.dialects.sampling import Count, ModeName, Name, Sampling, Seed
+from logitline.dialects.sampling import ModeName, Sampling, Seed
+from logitline.dialects.strict import Count, Name
 from logitline.errors import RequestError
 from logitline.fleet import Segment
 from logitline_protocol.lines import Mode

@@ -5,13 +5,11 @@ import json
 import math
 import re
 from collections.abc import Mapping
-from functools import cache
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import msgspec
-from msgspec import inspect
 
-from logitline.dialects.idle import EVERY_ROUTE, Idle
+from logitline.dialects.strict import drop_idle
 from logitline.dialects.structure import count_numbers, id_arrays
 from logitline.errors import RequestError
 from logitline.limits import Limits
@@ -79,61 +77,11 @@ def _converted(data: Any, schema: type[Schema]) -> Schema:
         return msgspec.convert(data, schema, str_keys=True)
     except msgspec.ValidationError:
         # Schemas refuse foreign fields, so only a body that may have one pays for this search.
-        _drop_idle(data, _shape(cast(type, schema)), "")
+        drop_idle(data, schema)
     try:
         return msgspec.convert(data, schema, str_keys=True)
     except msgspec.ValidationError as error:
         raise _invalid(str(error)) from None
-
-
-def _drop_idle(data: Any, shape: inspect.Type, path: str) -> None:
-    """Raises for a foreign field that asks for something."""
-    match shape, data:
-        case inspect.Metadata(type=inner), _:
-            _drop_idle(data, inner, path)
-        case inspect.UnionType(types=options), _:
-            for option in options:
-                _drop_idle(data, option, path)
-        case inspect.CollectionType(item_type=entries), list():
-            for index, entry in enumerate(data):
-                if type(entry) is dict:
-                    _drop_idle(entry, entries, f"{path}[{index}]")
-        case inspect.StructType(tag=tag), dict() if tag is None or data.get(shape.tag_field, tag) == tag:
-            declared, idle = _fields(shape.cls, not path)
-            for key, value in tuple(data.items()):
-                place = f"{path}.{key}" if path else key
-                if key in declared:
-                    if type(value) in (dict, list):
-                        _drop_idle(value, declared[key], place)
-                elif key in idle:
-                    _check_idle(value, idle[key], place)
-                    del data[key]
-
-
-def _check_idle(value: object, idle: tuple[object, ...], path: str) -> None:
-    if value not in idle:
-        names = " or ".join(
-            json.dumps(each) if isinstance(each, str | float | int | list | dict) else str(each)
-            for each in idle
-        )
-        exception = f", and passes only as {names}" if names else ""
-        raise RequestError(f"`{path}`: This field is not supported{exception}.", param=path)
-
-
-@cache
-def _shape(schema: type) -> inspect.Type:
-    return inspect.type_info(schema)
-
-
-@cache
-def _fields(struct: type, at_top: bool) -> tuple[dict[str, inspect.Type], Idle]:
-    """Those that the struct declares, and the foreign ones that it knows."""
-    shape = _shape(struct)
-    assert isinstance(shape, inspect.StructType)
-    idle = dict(EVERY_ROUTE) if at_top else {}
-    for base in reversed(struct.__mro__):
-        idle |= vars(base).get("idle", {})
-    return {field.encode_name: field.type for field in shape.fields}, idle
 
 
 def _drop_absent(data: Any) -> None:

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal, TypeVar
 from msgspec import Struct
 
 from logitline.core import Service
+from logitline.core.formats import Grammar
 from logitline.core.reader import Reading
 from logitline.core.reply_parts import Reasoning, Text, ToolCall
 from logitline.core.request import Delta, Fields
@@ -17,7 +18,7 @@ from logitline.dialects.openai import OpenAICall
 from logitline.dialects.openai_body import OpenAIBody
 from logitline.dialects.openai_reply import Choice, Reply, alternatives
 from logitline.dialects.parts import listed
-from logitline.dialects.sampling import Count, Grammar
+from logitline.dialects.strict import Count
 from logitline.dialects.tools import FunctionTool, ToolChoice, enforced_calls
 from logitline.errors import RequestError
 from logitline_protocol.shared import shared
@@ -68,7 +69,7 @@ class ChatLogprobs(Struct):
     refusal: None = None
 
 
-class CalledFunction(Struct):
+class NewFunction(Struct):
     name: str
     arguments: str
 
@@ -76,7 +77,7 @@ class CalledFunction(Struct):
 class NewCall(Struct, omit_defaults=True):
     id: str
     type: Literal["function"]
-    function: CalledFunction
+    function: NewFunction
     index: int | None = None  # in a stream
 
 
@@ -199,7 +200,7 @@ class ChatCall(OpenAICall):
         return answer
 
     def _call(self, call: ToolCall) -> NewCall:
-        function = CalledFunction(call.name, call.arguments)
+        function = NewFunction(call.name, call.arguments)
         return NewCall(call.id, "function", function, call.index if self.stream else None)
 
     def _role_chunks(self, first: Delta, serving: Serving) -> list[Reply[ChatChunkChoice]]:

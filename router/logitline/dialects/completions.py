@@ -20,7 +20,7 @@ from logitline.dialects.openai_reply import Choice, Key, Reply, alternatives
 from logitline.dialects.parts import listed
 from logitline.dialects.prompt_logprobs import PackedLogprobs, PromptEntries
 from logitline.dialects.prompts import Prompts, as_batch, ids_of
-from logitline.dialects.sampling import Count
+from logitline.dialects.strict import Count
 from logitline.errors import RequestError
 
 _DEFAULT_MAX_TOKENS = 16

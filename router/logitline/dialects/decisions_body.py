@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Meta
 
 from logitline.core.tokenizer import Tokenizer
-from logitline.dialects.sampling import Name, Strict
+from logitline.dialects.strict import Name, Strict
 from logitline.errors import RequestError
 
 

@@ -7,22 +7,15 @@ from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
 from logitline.core import Service
+from logitline.core.formats import Grammar
 from logitline.core.request import Fields, Item, TextRules
 from logitline.core.validate import check_limit
 from logitline.dialects.call import new_id
 from logitline.dialects.idle import GENERATE, SAMPLING_PARAMS, Idle
 from logitline.dialects.prompts import Prompt, Prompts, as_batch, ids_of, is_batch
-from logitline.dialects.sampling import (
-    SAMPLING_FIELDS,
-    Count,
-    Grammar,
-    ModeName,
-    Name,
-    Sampling,
-    Seed,
-    Strict,
-    one_grammar,
-)
+from logitline.dialects.sampling import SAMPLING_FIELDS, ModeName, Sampling, Seed
+from logitline.dialects.strict import Count, Name, Strict
+from logitline.dialects.structured import one_grammar
 from logitline.errors import RequestError
 from logitline_protocol.shared import shared
 
@@ -207,12 +200,11 @@ def _row(service: Service, body: Any) -> Row:
     seed = service.new_seed() if sampling.sampling_seed is None else sampling.sampling_seed
     experts = len(ids) - 1 if body.routed_experts_start_len < 0 else body.routed_experts_start_len
     beams = _beams(sampling)
-    stops = sampling.stops if beams else ()
     params = sampling.params(
         service,
         seed=seed,
         named_mode=body.logprobs_mode,
-        default_mode="raw" if beams else service.config.logprobs_mode or "scaled",
+        default_mode="scaled",
         processor=body.custom_logit_processor,
         grammar=sampling.grammar,
         min_tokens=sampling.min_new_tokens,
@@ -222,8 +214,6 @@ def _row(service: Service, body: Any) -> Row:
         prompt_start=start + 1 if scores_prompt else 1,
         beams=beams,
         length_penalty=sampling.length_penalty,
-        beam_stops=stops,
-        beam_specials="spell" if stops and not sampling.skip_special_tokens else "skip",
         live=int(beams > 0 and body.stream),
         salt=body.cache_salt,
         adapter=service.models.choose(body.model, body.lora_path)[1],

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from logitline.core import Service
-from logitline.dialects.sampling import Strict
+from logitline.dialects.strict import Strict
 from logitline.dialects.structure import count_numbers
 from logitline.dialects.tools import FunctionTool, for_template
 from logitline.errors import RequestError

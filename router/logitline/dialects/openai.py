@@ -7,6 +7,7 @@ from typing import Any, cast
 from msgspec.structs import replace
 
 from logitline.core import Service
+from logitline.core.formats import Grammar
 from logitline.core.request import Delta, Fields, Item, TextRules
 from logitline.core.serving import Serving
 from logitline.core.vocabulary import Labels
@@ -26,10 +27,7 @@ from logitline.dialects.openai_reply import (
 )
 from logitline.dialects.prompt_logprobs import PackedLogprobs, PromptEntries
 from logitline.dialects.prompts import Truncation
-from logitline.dialects.sampling import (
-    SAMPLING_FIELDS,
-    Grammar,
-)
+from logitline.dialects.sampling import SAMPLING_FIELDS
 from logitline.dialects.structured import grammar_fields, requested_grammar
 from logitline.fleet import Segment
 from logitline_protocol.shared import shared
@@ -97,14 +95,13 @@ class OpenAICall(Call):
     ) -> None:
         body, service = self._options, self._service
         beams = body.use_beam_search
-        stops = body.stops
         if truncation := self._truncation(max_new):
             prompts = [truncation.apply(ids) for ids in prompts]
         params = body.params(
             service,
             seed=self._seed,
             named_mode=body.logprobs_mode,
-            default_mode="raw" if beams else service.config.logprobs_mode or "raw",
+            default_mode="raw",
             processor=body.custom_logit_processor,
             grammar=self._grammar(),
             banned=banned_ids(service, body.bad_words) if body.bad_words else (),
@@ -114,12 +111,10 @@ class OpenAICall(Call):
             prompt_logprobs=prompt_top,
             beams=body.n if beams else 0,
             length_penalty=body.length_penalty,
-            beam_stops=stops if beams else (),
-            beam_specials="spell" if beams and stops and not body.skip_special_tokens else "skip",
             salt=shared(body.cache_salt),
             adapter=self._adapter,
         )
-        text = TextRules(stops, body.include_stop_str_in_output, body.skip_special_tokens)
+        text = TextRules(body.stops, body.include_stop_str_in_output, body.skip_special_tokens)
         self._mode = params.mode
         items = [Item(ids, max_new, params, body.n, text, self._id, echoed) for ids in prompts]
         if len(items) > 1 and body.seed is None and params.temperature and not beams:

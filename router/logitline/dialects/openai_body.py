@@ -5,7 +5,8 @@ from typing import Annotated, ClassVar, Literal
 from msgspec import Meta
 
 from logitline.dialects.idle import OPENAI_ROUTES, STREAM_OPTIONS, Idle
-from logitline.dialects.sampling import Count, ModeName, Name, Seed, Strict
+from logitline.dialects.sampling import ModeName, Seed
+from logitline.dialects.strict import Count, Name, Strict
 from logitline.dialects.structured import StructuredSampling
 from logitline.errors import RequestError
 

@@ -12,7 +12,7 @@ from logitline.core.request import Fields
 from logitline.core.serving import Serving
 from logitline.dialects.blocks import Block, BlockCall, Event, Provenance
 from logitline.dialects.chat import TokenLogprob
-from logitline.dialects.responses_body import FunctionTool, ReasoningOptions, ResponsesBody, TextOptions
+from logitline.dialects.responses_body import FlatTool, ReasoningOptions, ResponsesBody, TextOptions
 from logitline.dialects.sampling import SAMPLING_FIELDS
 from logitline.dialects.structured import TextFormat
 
@@ -22,7 +22,7 @@ _STATUS: dict[str, Status] = {"stop": "completed", "length": "incomplete", "abor
 _CHANNELS = {Text: "output_text", Reasoning: "reasoning_text", ToolCall: "function_call_arguments"}
 
 
-class OutputText(Struct, tag="output_text"):
+class AnswerText(Struct, tag="output_text"):
     text: str
     logprobs: list[TokenLogprob]
     annotations: tuple[()] = ()
@@ -39,7 +39,7 @@ class OutputItem(Struct, omit_defaults=True):
 
 class MessageItem(OutputItem, tag="message"):
     role: Literal["assistant"]
-    content: list[OutputText]
+    content: list[AnswerText]
 
 
 class ReasoningItem(OutputItem, tag="reasoning"):
@@ -87,7 +87,7 @@ class Response(Provenance, kw_only=True, tag_field="object", tag="response"):
     max_output_tokens: int | None
     temperature: float
     top_p: float
-    tools: tuple[FunctionTool, ...]
+    tools: tuple[FlatTool, ...]
     tool_choice: Any
     parallel_tool_calls: bool
     text: TextOptions
@@ -164,7 +164,7 @@ class ResponsesCall(BlockCall):
             status = "incomplete"
         if isinstance(part, Reasoning):
             return ReasoningItem(name, status, (), [ReasoningText(block.text)] * done, logprobs)
-        return MessageItem(name, status, "assistant", [OutputText(block.text, logprobs or [])] * done)
+        return MessageItem(name, status, "assistant", [AnswerText(block.text, logprobs or [])] * done)
 
     def _item_id(self, block: Block) -> str:
         prefix = {Text: "msg", Reasoning: "rs", ToolCall: "fc"}[type(block.part)]
@@ -178,7 +178,7 @@ class ResponsesCall(BlockCall):
         item = self._item(block, done=False)
         yield self._event("response.output_item.added", output_index=block.index, item=item)
         if not isinstance(item, CallItem):
-            part = OutputText("", []) if isinstance(item, MessageItem) else ReasoningText("")
+            part = AnswerText("", []) if isinstance(item, MessageItem) else ReasoningText("")
             yield self._within(block, "content_part.added", part=part)
 
     def _grow(self, block: Block, text: str, tokens: range) -> Iterator[Event]:

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
 
-from logitline.dialects import tools as chat_tools
 from logitline.dialects.blocks import ChatFields, Turn
 from logitline.dialects.chat import ChatBody
 from logitline.dialects.idle import Idle
 from logitline.dialects.messages import Effort, Message
 from logitline.dialects.openai_body import StreamOptions
-from logitline.dialects.sampling import Count, Strict
+from logitline.dialects.strict import Count, Strict
 from logitline.dialects.structured import JsonObjectFormat, JsonSchemaFormat, NamedSchema, TextFormat
+from logitline.dialects.tools import Allowed, AllowedTools, FunctionTool, NamedTool, ToolChoice, ToolName
 from logitline.errors import RequestError
 
 _LOGPROBS = "message.output_text.logprobs"
@@ -47,10 +47,10 @@ class InputItem(Strict, kw_only=True):
     logprobs: Any = None
 
 
-class FunctionTool(Strict, kw_only=True, tag="function"):
+class FlatTool(Strict, kw_only=True, tag="function"):
     idle: ClassVar[Idle] = {"defer_loading": (False,), "async": (False,), "allowed_callers": (["direct"],)}
 
-    name: chat_tools.ToolName
+    name: ToolName
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool = False
@@ -88,7 +88,7 @@ class ResponsesBody(ChatFields, kw_only=True):
     input: str | list[InputItem]
     instructions: str | None = None
     max_output_tokens: Count | None = None
-    tools: tuple[FunctionTool, ...] = ()
+    tools: tuple[FlatTool, ...] = ()
     tool_choice: Literal["none", "auto", "required"] | NamedFunction | AllowedFunctions = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions | None = None
@@ -111,33 +111,23 @@ class ResponsesBody(ChatFields, kw_only=True):
                     param=field,
                 )
         form = self.text and self.text.format
-        functions = (
-            chat_tools.Function(
-                name=t.name, description=t.description, parameters=t.parameters, strict=t.strict
-            )
-            for t in self.tools
-        )
         return self.chat(
             messages=self._messages(),
             max_tokens=self.max_output_tokens,
             logprobs=_LOGPROBS in self.include or self.top_logprobs > 0,
-            tools=tuple(chat_tools.FunctionTool(function=function) for function in functions),
+            tools=tuple(FunctionTool.of(t.name, t.description, t.parameters, t.strict) for t in self.tools),
             tool_choice=self._tool_choice(),
             parallel_tool_calls=self.parallel_tool_calls,
             response_format=JsonSchemaFormat(form) if isinstance(form, SchemaFormat) else form,
             reasoning_effort=self.reasoning and self.reasoning.effort,
         )
 
-    def _tool_choice(self) -> chat_tools.ToolChoice:
+    def _tool_choice(self) -> ToolChoice:
         match choice := self.tool_choice:
             case NamedFunction():
-                return chat_tools.NamedTool.of(choice.name)
+                return NamedTool.of(choice.name)
             case AllowedFunctions():
-                return chat_tools.AllowedTools(
-                    chat_tools.Allowed(
-                        choice.mode, [chat_tools.NamedTool.of(each.name) for each in choice.tools]
-                    )
-                )
+                return AllowedTools(Allowed(choice.mode, [NamedTool.of(each.name) for each in choice.tools]))
         return choice
 
     def _messages(self) -> list[Message]:

@@ -1,29 +1,25 @@
 """The sampling fields that all dialects share."""
 
-import re
 from functools import cached_property
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta, field
 
 from logitline.core import Service
+from logitline.core.formats import Grammar
 from logitline.core.request import Fields
 from logitline.core.sampling_defaults import NEUTRAL, RepetitionPenalty, Share, Temperature, TopK
-from logitline.dialects.idle import Idle
+from logitline.dialects.strict import Strict
 from logitline.errors import RequestError
-from logitline_protocol.lines import GrammarKind, Mode, Params
+from logitline_protocol.lines import Mode, Params
 from logitline_protocol.shared import derived, shared
 
-Count = Annotated[int, Meta(ge=0, lt=2**31)]
 Seed = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
-Name = Annotated[str, Meta(max_length=512)]
 ModeName = Literal["raw", "scaled", "processed", "raw_logprobs", "processed_logprobs"]
-Grammar = tuple[GrammarKind, str]
 
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _Stop = Annotated[str, Meta(min_length=1)]
-_EBNF_RULE = re.compile(r"^[ \t]*+[\w-]++\s*+::=", re.MULTILINE)
 _MODES: dict[ModeName, Mode] = {
     "raw": "raw",
     "scaled": "scaled",
@@ -48,12 +44,6 @@ SAMPLING_FIELDS: Fields = {
 }
 
 
-class Strict(Struct, kw_only=True, forbid_unknown_fields=True):
-    """The base of all request schemas: a field works, or is refused by name."""
-
-    idle: ClassVar[Idle] = {}  # foreign fields that pass at certain values
-
-
 class Sampling(Strict, kw_only=True, dict=True):
     """All prompts of a batch may have the same one, so it prepares each large value once."""
 
@@ -66,10 +56,10 @@ class Sampling(Strict, kw_only=True, dict=True):
     repetition_penalty: RepetitionPenalty | None = None
     frequency_penalty: _Penalty = 0.0
     presence_penalty: _Penalty = 0.0
-    logit_bias: dict[int, Annotated[float, Meta(ge=-1e30, le=1e30)]] = {}
+    logit_bias: dict[int, Annotated[float, Meta(ge=-1e30, le=1e30)]] = field(default_factory=dict)
     allowed_token_ids: Annotated[list[int], Meta(min_length=1)] | None = None
-    stop: _Stop | list[_Stop] = []
-    stop_token_ids: list[int] = []
+    stop: _Stop | list[_Stop] = field(default_factory=list)
+    stop_token_ids: list[int] = field(default_factory=list)
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = True  # fast tokenizers add none either way
@@ -97,7 +87,7 @@ class Sampling(Strict, kw_only=True, dict=True):
 
     @cached_property
     def _processor_params(self) -> str:
-        return shared(json_text(self.custom_params or {}))
+        return shared(msgspec.json.encode(self.custom_params or {}).decode())
 
     def params(
         self,
@@ -108,6 +98,7 @@ class Sampling(Strict, kw_only=True, dict=True):
         default_mode: Mode,
         processor: str | None,
         grammar: Grammar | None,
+        beams: int,
         **others: Any,
     ) -> Params:
         """`others` are fields of Params that each dialect spells in its own way."""
@@ -120,9 +111,11 @@ class Sampling(Strict, kw_only=True, dict=True):
         if self.stop_token_ids:
             stop_ids = derived(self._stop_ids, _after, stop_ids)
         # A search draws nothing, and would refuse the checkpoint's filters.
-        default = NEUTRAL if others.get("beams") else service.sampling_defaults
+        default = NEUTRAL if beams else service.sampling_defaults
         top_k = default.top_k if self.top_k is None else self.top_k
         top_p = default.top_p if self.top_p is None else self.top_p
+        beam_stops = self.stops if beams else ()
+        default_mode = "raw" if beams else service.config.logprobs_mode or default_mode
         return Params(
             seed=seed % 2**64,
             temperature=default.temperature if self.temperature is None else self.temperature,
@@ -141,33 +134,12 @@ class Sampling(Strict, kw_only=True, dict=True):
             processor_params=self._processor_params if processor else "",
             grammar_kind=grammar[0] if grammar else None,
             grammar=grammar[1] if grammar else "",
+            beams=beams,
+            beam_stops=beam_stops,
+            beam_specials="spell" if beam_stops and not self.skip_special_tokens else "skip",
             **others,
         )
 
 
 def _after(own: tuple[int, ...], first: tuple[int, ...]) -> tuple[int, ...]:
     return shared(tuple(dict.fromkeys((*first, *own))))
-
-
-def json_text(value: object) -> str:
-    """A text stays as it is: clients send a schema both as an object and as JSON text."""
-    return value if isinstance(value, str) else msgspec.json.encode(value).decode()
-
-
-def one_grammar(
-    field: str,
-    schema: dict[str, Any] | str | None = None,
-    regex: str | None = None,
-    choices: list[str] | None = None,
-    rules: str | None = None,
-) -> Grammar | None:
-    """`rules` are in EBNF or Lark."""
-    given: dict[GrammarKind, object] = {"json_schema": schema, "regex": regex, "choice": choices}
-    if rules:
-        given["ebnf" if _EBNF_RULE.search(rules) else "lark"] = rules
-    grammars = [(kind, shared(json_text(source))) for kind, source in given.items() if source is not None]
-    if len(grammars) > 1:
-        raise RequestError(
-            "Give only one of a JSON schema, a regex, a list of choices and a grammar.", param=field
-        )
-    return grammars[0] if grammars else None

@@ -17,7 +17,7 @@ from logitline.dialects.idle import SCORE, Idle
 from logitline.dialects.openai_reply import TokenUsage, token_usage
 from logitline.dialects.parts import listed
 from logitline.dialects.prompts import Prompt, Prompts, as_batch
-from logitline.dialects.sampling import Name, Strict
+from logitline.dialects.strict import Name, Strict
 from logitline.errors import RequestError
 from logitline_protocol.shared import Ids, shared_ids
 

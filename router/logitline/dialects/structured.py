@@ -1,16 +1,23 @@
-"""How the OpenAI routes ask for structured output."""
+"""How a request asks for structured output."""
 
+import re
 from operator import attrgetter
 from typing import Annotated, Any, ClassVar
 
+import msgspec
 from msgspec import Meta
 
+from logitline.core.formats import Grammar
 from logitline.dialects.idle import STRUCTURED_OUTPUTS, Idle
-from logitline.dialects.sampling import Grammar, Sampling, Strict, one_grammar
+from logitline.dialects.sampling import Sampling
+from logitline.dialects.strict import Strict
 from logitline.errors import RequestError
+from logitline_protocol.lines import GrammarKind
+from logitline_protocol.shared import shared
 
 _Choices = Annotated[list[str], Meta(min_length=1)]
 _ANY_OBJECT = {"type": "object"}
+_EBNF_RULE = re.compile(r"^[ \t]*+[\w-]++\s*+::=", re.MULTILINE)
 
 
 class NamedSchema(Strict, kw_only=True):
@@ -103,6 +110,30 @@ def requested_grammar(body: StructuredSampling) -> Grammar | None:
     if field in _SHORTHANDS:
         return one_grammar(field, **{_SHORTHANDS[field]: value})
     return _of_outputs(value) if isinstance(value, StructuredOutputs) else _of_format(value)
+
+
+def one_grammar(
+    field: str,
+    schema: dict[str, Any] | str | None = None,
+    regex: str | None = None,
+    choices: list[str] | None = None,
+    rules: str | None = None,
+) -> Grammar | None:
+    """`rules` are in EBNF or Lark."""
+    given: dict[GrammarKind, object] = {"json_schema": schema, "regex": regex, "choice": choices}
+    if rules:
+        given["ebnf" if _EBNF_RULE.search(rules) else "lark"] = rules
+    grammars = [(kind, shared(_json_text(source))) for kind, source in given.items() if source is not None]
+    if len(grammars) > 1:
+        raise RequestError(
+            "Give only one of a JSON schema, a regex, a list of choices and a grammar.", param=field
+        )
+    return grammars[0] if grammars else None
+
+
+def _json_text(value: object) -> str:
+    """A text stays as it is: clients send a schema both as an object and as JSON text."""
+    return value if isinstance(value, str) else msgspec.json.encode(value).decode()
 
 
 def _of_outputs(outputs: StructuredOutputs) -> Grammar | None:

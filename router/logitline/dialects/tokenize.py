@@ -12,7 +12,7 @@ from logitline.core.request import Item, Request, in_dialect
 from logitline.core.validate import context_exceeded
 from logitline.dialects.idle import DETOKENIZE, TOKENIZE, Idle
 from logitline.dialects.messages import Effort, Messages, chat_prompt
-from logitline.dialects.sampling import Strict
+from logitline.dialects.strict import Strict
 from logitline.dialects.tools import FunctionTool
 from logitline.errors import RequestError
 from logitline_protocol.lines import Done, Params, Token

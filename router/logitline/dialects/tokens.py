@@ -18,7 +18,7 @@ from logitline.dialects.openai_reply import Choice, Reply
 from logitline.dialects.parts import listed
 from logitline.dialects.prompt_logprobs import ranked
 from logitline.dialects.prompts import ids_of
-from logitline.dialects.sampling import Count, Name, Strict
+from logitline.dialects.strict import Count, Name, Strict
 from logitline.errors import RequestError
 
 # Clients put these in either place.

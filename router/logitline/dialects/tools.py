@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta, field
 
 from logitline.core.formats import Calls, Tool
-from logitline.dialects.sampling import Strict
+from logitline.dialects.strict import Strict
 from logitline.errors import RequestError
 
 # Templates write a name as it is, between quotes or inside a tag.
@@ -26,6 +26,14 @@ class Function(Strict, kw_only=True, omit_defaults=True):
 class FunctionTool(Strict, kw_only=True):
     type: Literal["function"] = "function"
     function: Function
+
+    @classmethod
+    def of(
+        cls, name: str, description: str | None, parameters: dict[str, Any] | None, strict: bool
+    ) -> "FunctionTool":
+        return cls(
+            function=Function(name=name, description=description, parameters=parameters, strict=strict)
+        )
 
 
 class _Name(Strict):

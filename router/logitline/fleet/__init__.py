@@ -6,7 +6,7 @@ connection -> placer -> sequence -> ticket. Replicas go specs -> roster -> repli
 
 from logitline.fleet.adapters import unknown_adapter
 from logitline.fleet.binding import Adapter, Segment, segments
-from logitline.fleet.fleet import Fleet, PauseMode
+from logitline.fleet.fleet import Fleet
 from logitline.fleet.ticket import Ticket
 
-__all__ = ["Adapter", "Fleet", "PauseMode", "Segment", "Ticket", "segments", "unknown_adapter"]
+__all__ = ["Adapter", "Fleet", "Segment", "Ticket", "segments", "unknown_adapter"]

@@ -110,8 +110,7 @@ class Errand:
         if self.life.phase is ErrandPhase.STARTED:
             self.life.enter(ErrandPhase.WAITING)
             self._desk.requeue(self)
-            for sequence, (source, _) in self._release().items():
-                self._reopen(sequence, source, None)
+            self._give_slots_up()
 
     def follow(self, adapter: Adapter) -> None:
         """The name has been loaded anew."""
@@ -252,6 +251,9 @@ class Errand:
         """Give the slots up until the reader is back. Exactness makes that lossless."""
         self.life.enter(ErrandPhase.PARKED)
         self._desk.dequeue(self)
+        self._give_slots_up()
+
+    def _give_slots_up(self) -> None:
         for sequence, (source, _) in self._release().items():
             self._reopen(sequence, source, None)
 

@@ -4,25 +4,27 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Coroutine, Mapping
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 from logitline.config import Config
+from logitline.config.schema import PauseName
 from logitline.errors import RequestError, StartupError
 from logitline.fleet import declared
 from logitline.fleet.adapters import Adapters, unknown_adapter
 from logitline.fleet.binding import Adapter, Binding
 from logitline.fleet.connection import Connection
 from logitline.fleet.errand import Errand
+from logitline.fleet.flush import flush_caches
+from logitline.fleet.model import RouterModel
 from logitline.fleet.placer import Placer, unavailable
 from logitline.fleet.roster import Roster
 from logitline.fleet.ticket import Ticket
 from logitline.fleet.updates import Updater
 from logitline.fleet.versions import INITIAL_VERSION, WeightVersion
 from logitline.metrics import Metrics
-from logitline.status import FleetStatus
+from logitline.status import AdapterStatus, FleetStatus
 from logitline_protocol.lines import Begin, Ready
 
-PauseMode = Literal["hold", "wait", "abort", "keep"]
 Result = TypeVar("Result")
 
 _log = logging.getLogger("logitline")
@@ -40,7 +42,7 @@ class Fleet:
         self.config = config
         self.config_problem: str | None = None  # set by whoever watches the config file
         self.declared: Ready | None = None  # the widest of what replicas declare, kept while they are down
-        self.model = declared.RouterModel()
+        self.model = RouterModel()
         self.has_started = False
         self.metrics = Metrics(self.status)
         self._placer = Placer(config.fleet, self.metrics)
@@ -62,7 +64,7 @@ class Fleet:
         self, vocab: int | None, tokenizer: str = "", end_ids: tuple[int, ...] = ()
     ) -> None:
         """Refuse replicas of another model from now on. They start before the router has read its own."""
-        self.model = declared.RouterModel(vocab, tokenizer, end_ids)
+        self.model = RouterModel(vocab, tokenizer, end_ids)
         self._check_models()
         self._replicas_changed()
 
@@ -127,7 +129,7 @@ class Fleet:
 
     # Administration
 
-    def pause(self, mode: PauseMode = "hold") -> Awaitable[None]:
+    def pause(self, mode: PauseName = "hold") -> Awaitable[None]:
         """Hold new requests. Awaiting it waits until those that have started are as the mode has them."""
         self._placer.paused = True
         if mode == "abort":
@@ -143,26 +145,7 @@ class Fleet:
 
     async def flush(self) -> str | None:
         """Gives a warning if a cache was out of reach. Raises RequestError if a replica has failed to."""
-        asked = [each for each in self._placer.connections if "flush" in each.ready.features]
-        # A process of our own that is down comes back with an empty cache.
-        missed = {
-            replica.spec.name: "it cannot flush" if replica.connection else "it is down"
-            for replica in self._roster.wanted.values()
-            if replica.connection not in asked and (replica.connection or replica.spec.address)
-        }
-        staying = {connection for connection in asked if connection.staying}
-        own = {replica.connection for replica in self._roster if not replica.spec.address}
-        problems = zip(asked, await asyncio.gather(*(each.flush() for each in asked)), strict=True)
-        failed = {
-            each.name: problem
-            for each, problem in problems
-            if problem and each in staying and not (each.leaving and each in own)
-        }
-        if failed:
-            raise RequestError(_not_flushed(failed | missed), status=502, code="flush_failed")
-        if missed:
-            _log.warning("%s", _not_flushed(missed))
-        return _not_flushed(missed) or None
+        return await flush_caches(self._placer.connections, self._roster)
 
     async def load_adapter(self, name: str, path: str, replace: bool = True) -> Adapter:
         """Requests that have started keep what the name stood for."""
@@ -187,7 +170,7 @@ class Fleet:
         task.add_done_callback(self._tasks.discard)
         return asyncio.shield(task)
 
-    async def _settle(self, mode: PauseMode) -> None:
+    async def _settle(self, mode: PauseName) -> None:
         placer = self._placer
         if mode == "wait":
             await placer.wait_while(lambda _: placer.paused)
@@ -223,10 +206,6 @@ class Fleet:
         return serving and self.has_started and not self._closed
 
     @property
-    def vocab(self) -> int | None:
-        return self.model.vocab
-
-    @property
     def model_path(self) -> str:
         current = self._updater.versions.current
         return current.model if current else self.config.model
@@ -248,6 +227,7 @@ class Fleet:
             queued_tokens=placer.queued_tokens,
             replicas=self._roster.status(),
             config_problem=self.config_problem,
+            adapters=[AdapterStatus(*adapter) for adapter in self.adapters.values()],
         )
 
     # What replicas report
@@ -329,7 +309,3 @@ class Fleet:
         while True:
             await self._roster.resolve()
             await asyncio.sleep(self.config.fleet.dns_seconds)
-
-
-def _not_flushed(reasons: dict[str, str]) -> str:
-    return " ".join(f"The cache of replica {name} was not flushed: {why}." for name, why in reasons.items())

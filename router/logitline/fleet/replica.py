@@ -10,8 +10,9 @@ from typing import Any, Protocol, TypeVar
 
 from logitline.config import Config, ReplicaGroup
 from logitline.fleet.connection import Connection, Watcher
-from logitline.fleet.declared import RouterModel, narrowed
+from logitline.fleet.declared import narrowed
 from logitline.fleet.handshake import Lost, greet
+from logitline.fleet.model import RouterModel
 from logitline.fleet.phases import ConnectionPhase
 from logitline.fleet.process import Child
 from logitline.fleet.specs import Spec

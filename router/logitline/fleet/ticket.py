@@ -15,8 +15,6 @@ class Handle(Protocol):
 
     def stop(self, index: int) -> None: ...
 
-    def abort(self) -> None: ...
-
     def close(self) -> None: ...
 
     def caught_up(self) -> None: ...
@@ -82,11 +80,6 @@ class Ticket:
         self._stopped.add(index)
         if self._handle:
             self._handle.stop(index)
-
-    def abort(self) -> None:
-        """End every open sequence with DONE cancel."""
-        if self._handle:
-            self._handle.abort()
 
     def close(self) -> None:
         """Free all that the request holds. Always call it; a second call does nothing."""

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import pytest
 
 from logitline.dialects.body import decode
-from logitline.dialects.sampling import Strict
+from logitline.dialects.strict import Strict
 from logitline.errors import RequestError
 from logitline.limits import Limits
 from tests.support.api import CHAT, COMPLETIONS, HELLO

@@ -8,6 +8,7 @@ from importlib.metadata import version
 import pytest
 
 from logitline.api import information
+from logitline.config import ReplicaGroup
 from logitline.errors import StartupError
 from tests.release.checkpoints import VOCABULARY, write_checkpoint
 from tests.support.api import CHAT, COMPLETIONS, HELLO, running_api
@@ -42,6 +43,12 @@ def test_the_tokenizers_end_token_is_the_models(api):
     assert tuple(api.ids(info["eos_token"])) == api.service.end_ids()
     assert "<|im_start|>" in info["chat_template"] and info["model_max_length"] == 512
     assert info["all_special_tokens"][:3] == ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+
+
+def test_the_world_has_every_rank_of_every_replica(api):
+    with api.configured(replicas=(ReplicaGroup(tensor_parallel=2),)):
+        assert api.ok("/server_info")["tp_size"] == 2
+        assert api.ok("/get_world_size") == api.ok("/get_world_size?include_dp=false") == {"world_size": 2}
 
 
 def test_the_server_describes_itself_without_its_keys(api):

@@ -8,6 +8,8 @@ from logitline.api.routes import ROUTES
 def test_the_document_has_every_route_with_its_fields(api):
     document = api.ok("/openapi.json")
     assert set(document["paths"]) == {route.path.replace(":.+", "") for route in ROUTES}
+    # Two structs of one name would both be called after their modules.
+    assert [name for name in document["components"]["schemas"] if "." in name] == []
     completion = document["components"]["schemas"]["CompletionBody"]
     top_p, _absent = completion["properties"]["top_p"]["anyOf"]
     assert (completion["required"], top_p["maximum"]) == (["prompt"], 1)

@@ -1,6 +1,7 @@
 import asyncio
 import os
 import socket
+import sys
 
 import pytest
 from msgspec.structs import replace
@@ -73,6 +74,7 @@ async def test_narrowing_applies_without_a_restart_and_the_model_cannot_change()
         assert len(fleet.status().replicas) == 1
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, loopback has only 127.0.0.1")
 async def test_workers_come_and_go_with_a_dns_name(monkeypatch):
     def lookup(host, port):
         assert host == "workers.test"

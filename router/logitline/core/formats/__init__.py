@@ -7,8 +7,9 @@ from logitline.core.formats.base import ReplyFormat
 from logitline.core.formats.calls import Calls, Tool
 from logitline.core.formats.families import FAMILIES, our_format, recognise
 from logitline.core.formats.foreign import foreign_format, read_response_template
+from logitline.core.formats.lark import Grammar
 
-__all__ = ["Calls", "ReplyFormat", "Tool", "find_format"]
+__all__ = ["Calls", "Grammar", "ReplyFormat", "Tool", "find_format"]
 
 
 def find_format(
