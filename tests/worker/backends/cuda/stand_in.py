@@ -1,8 +1,8 @@
 """Drive the back end as on a GPU, with Triton's real compiler and a driver that launches nothing.
 
-python -m tests.worker.backends.cuda.stand_in ARCHITECTURE DTYPE [FOLDER]
+python -m tests.worker.backends.cuda.stand_in ARCHITECTURE DTYPE SHAPE
 
-Prints, as JSON, what was compiled for Qwen3-8B's shape, or for FOLDER's model with a sliding window.
+Prints, as JSON, what was compiled for one of shapes.py, or for the model in a folder with a sliding window.
 It needs a process of its own, because Triton chooses between compiler and interpreter on import.
 """
 
@@ -20,10 +20,9 @@ from unittest import mock
 import numpy as np
 import torch
 import triton
-from msgspec.structs import replace
 from triton.backends.compiler import GPUTarget
 
-from benchmarks.gpu.random_model import QWEN3_8B, compile_with_cache, random_graph
+from benchmarks.gpu.random_model import compile_with_cache, random_graph
 from logitline_protocol.lines import Params
 from logitline_worker.backends.cuda.backend import CudaBackend
 from logitline_worker.backends.cuda.device import Gpu
@@ -35,6 +34,7 @@ from logitline_worker.graph.values import Node
 from logitline_worker.models.registry import build, read_family
 from logitline_worker.sampling.pick import Draw, Pick, Report
 from logitline_worker.sampling.selection import select
+from tests.worker.backends.cuda.shapes import SHAPES
 
 MOST_PROGRAMS = (2**31 - 1, 65_535, 65_535)
 STEP_SIZES = (1, 2, 15, 16, 17, 33, 64, 129, 132)
@@ -136,7 +136,7 @@ def serve_varied_steps(backend, model, vocabulary):
         )
 
 
-def main(architecture, dtype, folder=None):
+def main(architecture, dtype, shape):
     driver, kernels = Driver(architecture), []
     triton.runtime.driver.set_active(driver)
     gpu, compile_kernel = stand_in_gpu(architecture, driver), triton.compiler.compile
@@ -149,14 +149,14 @@ def main(architecture, dtype, folder=None):
     with mock.patch("logitline_worker.backends.cuda.backend.open_device", return_value=gpu):
         backend = CudaBackend("cuda", dtype, lambda line: None)
     with contextlib.ExitStack() as files:
-        if folder:
-            checkpoint = Checkpoint(folder, print)
+        if shape not in SHAPES:
+            checkpoint = Checkpoint(shape, print)
             decoder = read_family(checkpoint.config)
             graph = build(decoder, files.enter_context(checkpoint.tensors(decoder.tensor_name)))
             op, out = next(node for node in graph.nodes if isinstance(node.op, Attend))
             graph.nodes[out.base] = Node(dataclasses.replace(op, window=5), out)
         else:
-            decoder = replace(QWEN3_8B, num_hidden_layers=2)
+            decoder = read_family(SHAPES[shape])
             graph = random_graph(decoder, backend, untouched)
         model, _ = compile_with_cache(backend, graph, pages=1, rows=1100, context=64)
 

@@ -6,11 +6,13 @@ import pytest
 import torch
 
 from logitline_worker.backends.fusion import fuse
-from logitline_worker.backends.interface import PageCopy, Span
+from logitline_worker.backends.interface import Capacity, PageCopy, Span
+from logitline_worker.backends.reference import evaluate
 from logitline_worker.graph import ops
 from logitline_worker.graph.state import PAGE_SIZE
 from logitline_worker.graph.values import Graph, Value, apply
-from tests.support.graphs import given
+from tests.support.graphs import Maker, given
+from tests.worker.backends import cases
 from tests.worker.backends.cuda.bench import (
     PAGES,
     TOLERANCES,
@@ -141,6 +143,23 @@ def test_stashed_states_and_keys_follow_a_chain_of_page_copies(cuda, dtype):
     restored, queries = stash(copied, None, None, restore=True)
     assert torch.equal(restored, residual[30:37])
     bench.assert_attends(bench.attend(copied, queries), range(30, 37))
+
+
+def test_window_pages_behind_the_window_are_never_read(cuda):
+    """The first is another sequence's by now, and holds NaN."""
+    cases.attention(make := Maker(), window=3, layers=2, normed=False, pairs=0)
+    backend, ids = cuda("float32"), list(range(38))
+    passes = backend.prepare(make.graph)
+    cache = backend.cache(passes.layout, Capacity(2, 3))
+    cache.kv.fill_(torch.nan)
+    model = backend.compile(passes, cache, 36, 64, lambda share: None)
+    model.extend([Span(0, ids[:36], [0, 1], [1, 2])])
+    cache.copy([], [PageCopy(2, 0, 4)])
+    (state,) = passes.layout.windowed
+    cache[state][:, 1:], cache[state][:, 0, :, :2] = torch.nan, torch.nan
+    model.extend([last := Span(36, ids[36:], [0, 1], [1, 0])])
+    expected = evaluate(make.graph, ids)[36:]
+    torch.testing.assert_close(model.read([last])[:2].cpu().double(), expected, rtol=2e-5, atol=2e-5)
 
 
 def test_a_page_beyond_two_to_the_31_numbers_is_reached(cuda):

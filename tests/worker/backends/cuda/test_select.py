@@ -5,8 +5,10 @@ import random
 import numpy as np
 import pytest
 import torch
+import triton
 
 from logitline_protocol.lines import Params
+from logitline_worker.backends.cuda import sample
 from logitline_worker.backends.picks import EDIT, MAX_TOP
 from logitline_worker.sampling.pick import Draw, Pick, Report, SlotError
 from logitline_worker.sampling.selection import select, select_batches
@@ -111,6 +113,19 @@ def test_filters_at_their_edges(cuda, values, params, temperature, kept):
     pick = Pick(Draw(Params(**params), 7), Report("processed", 8, (0,)), temperature)
     (found,) = assert_like_cpu(cuda("float32"), torch.tensor([values]).float(), [pick])
     assert found.scores.top_ids == kept
+
+
+@pytest.mark.parametrize("params", [{"top_p": 0.9}, {"top_k": 40}])
+def test_guesses_spare_most_passes_and_change_nothing(cuda, monkeypatch, params):
+    if not triton.knobs.runtime.interpret:
+        pytest.skip("only the interpreter can count them")
+    passes, weigh, logits = [], sample._weigh, random_logits(1)
+    monkeypatch.setattr(sample, "_weigh", lambda *arguments: passes.append(1) or weigh(*arguments))
+    picks = [Pick(Draw(Params(**params), 1), Report("processed", 2, ()))]
+    guessed, few = outcomes(cuda("float32"), logits, picks), len(passes)
+    monkeypatch.setattr(sample, "_GUESSES", 0)
+    assert outcomes(cuda("float32"), logits, picks) == guessed
+    assert 2 * few <= len(passes) - few
 
 
 def test_a_broken_row_fails_alone(cuda):

@@ -14,7 +14,7 @@ from torch import Tensor
 from logitline_worker.backends.cuda.adapters import DOWN, RANK_STEP, SCALES, SITE_RECORD, STEPS, UP
 from logitline_worker.backends.cuda.launch import Launch, strided
 from logitline_worker.backends.cuda.matmul import Copies
-from logitline_worker.backends.cuda.rows import ADAPTER, LATENTS, RANKS, ROW_COUNT, field
+from logitline_worker.backends.cuda.rows import ADAPTER, LATENTS, MOST_STEPS, ROW_COUNT, field
 from logitline_worker.backends.cuda.workspace import Workspace
 
 _NEIGHBOURS = tl.constexpr(16)
@@ -55,6 +55,11 @@ def _array(numbers: tl.tensor, FIELD: tl.constexpr, DTYPE: tl.constexpr) -> tl.t
     return tl.multiple_of(start, 16)
 
 
+@triton.jit
+def _most_ranks(rows: tl.tensor) -> tl.tensor:
+    return tl.load(rows + MOST_STEPS) * RANK_STEP
+
+
 # No site's number may get a kernel of its own.
 @triton.jit(do_not_specialize=["site", "parts"])
 def _latents(
@@ -77,7 +82,7 @@ def _latents(
         return
     record, part = address.to(tl.pointer_type(tl.int64)), tl.program_id(1)
     ranks, down = tl.load(record + STEPS).to(tl.int32) * RANK_STEP, _array(record, DOWN, x.dtype.element_ty)
-    out = _array(rows, LATENTS, tl.float32) + (row * parts + part) * tl.load(rows + RANKS)
+    out = _array(rows, LATENTS, tl.float32) + (row * parts + part) * _most_ranks(rows)
     depth, end = tl.arange(0, DEPTH), tl.minimum((part + 1) * part_inputs, inputs)
     for first in range(0, ranks, _RANKS_TOGETHER):
         rank = first + tl.arange(0, _RANKS_TOGETHER)[None, :]
@@ -113,7 +118,7 @@ def _deltas(
     ranks = tl.load(record + STEPS).to(tl.int32) * RANK_STEP
     up, scales = _array(record, UP, DTYPE), _array(record, SCALES, tl.float32)
     part, step = tl.arange(0, _MOST_PARTS)[:, None, None], tl.arange(0, RANK_STEP)
-    places = (row[None, :, :] * parts + part) * tl.load(rows + RANKS) + step[None, None, :]
+    places = (row[None, :, :] * parts + part) * _most_ranks(rows) + step[None, None, :]
     latents, written = _array(rows, LATENTS, tl.float32) + places, follows[None, :, :] & (part < parts)
     for start in range(tl.program_id(1) * _COLUMNS, outputs, tl.num_programs(1) * _COLUMNS):
         column = (start + tl.arange(0, _COLUMNS)).to(tl.int64)[None, :]
@@ -152,7 +157,8 @@ def record_deltas(space: Workspace, site: int, x: Tensor, outputs: int, copies: 
         # In a prompt, one program in 16 has work. Only few rows need their columns shared out.
         shares = min(triton.cdiv(_NEIGHBOURS.value * space.holdings.device.programs, size * chosen), blocks)
         dtype = getattr(tl, str(x.dtype).removeprefix("torch."))
-        return Launch(_deltas, (size * chosen, shares), **common, out=out, outputs=outputs, DTYPE=dtype)
+        grid = size * chosen, shares
+        return Launch(_deltas, grid, **common, out=out, outputs=outputs, DTYPE=dtype, num_stages=1)
 
     program.add(latents, adapted=True)
     program.add(deltas, adapted=True)

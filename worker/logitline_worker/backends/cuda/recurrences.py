@@ -5,8 +5,11 @@ position, and a replay from a snapshot gives the same bits. A target may be the 
 program's last read of the one before its write to the other.
 """
 
+from typing import Any
+
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from logitline_worker.backends.cuda.activations import activate
 from logitline_worker.backends.cuda.launch import Launch, strided
@@ -18,7 +21,7 @@ from logitline_worker.graph.values import Value
 
 _FRESH = tl.constexpr(FRESH)
 _ROWS, _COLUMNS = tl.constexpr(8), tl.constexpr(128)  # of the convolution
-_VALUES = tl.constexpr(32)  # of a head, in one program
+_VALUES = tl.constexpr(8)  # of a head, in a program of one warp, whose sums then need no barrier
 _SPANS_TOGETHER = 64
 
 
@@ -45,7 +48,7 @@ def _convolve(
     x_stride: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
-    taps: tl.tensor,
+    taps: tl.tensor,  # [PAST + 1, WIDTH]
     states: tl.tensor,  # [state, PAST, WIDTH]
     WIDTH: tl.constexpr,
     PAST: tl.constexpr,
@@ -60,7 +63,7 @@ def _convolve(
             step = start + tl.arange(0, _ROWS)[:, None]
             live, total = (step < count) & (column < WIDTH), tl.full((_ROWS, _COLUMNS), 0, tl.float32)
             for tap in tl.static_range(PAST + 1):
-                factor = tl.load(taps + column * (PAST + 1) + tap, mask=column < WIDTH, other=0)
+                factor = tl.load(taps + tap * WIDTH + column, mask=column < WIDTH, other=0)
                 total += _input(own, x_stride, state_end, source, step + (tap - PAST), live, WIDTH) * factor
             tl.store(out + (first + step) * out_stride + column, activate(total, "silu", 0, 0), mask=live)
 
@@ -85,8 +88,21 @@ def _unit(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _at(columns: tl.tensor, stride: tl.tensor, row: tl.tensor, live: tl.tensor) -> tl.tensor:
-    return tl.load(columns + row * stride, mask=live, other=0).to(tl.float32)
+def _at(column: tuple[tl.tensor, tl.tensor, tl.tensor], row: tl.tensor, exists: tl.tensor) -> tl.tensor:
+    """A column is its places in the first row, the distance between rows, and which places exist."""
+    return tl.load(column[0] + row * column[1], mask=column[2] & exists, other=0).to(tl.float32)
+
+
+@triton.jit
+def _row_of(columns: tuple[Any, ...], row: tl.tensor, exists: tl.tensor) -> tuple[tl.tensor, ...]:
+    key, query = _at(columns[0], row, exists), _at(columns[1], row, exists)
+    return (
+        key,
+        query,
+        _at(columns[2], row, exists),
+        _at(columns[3], row, exists),
+        _at(columns[4], row, exists),
+    )
 
 
 @triton.jit
@@ -120,39 +136,44 @@ def _delta_rule(
     in_key, in_value = dimension < KEY_SIZE, line < VALUE_SIZE
     key_column, value_column = head // GROUP * KEY_SIZE + dimension, head * VALUE_SIZE + line
     cells = states + value_column * KEY_SIZE + dimension
+    columns = (
+        (keys + key_column, keys_stride, in_key),
+        (queries + key_column, queries_stride, in_key),
+        (values + value_column, values_stride, in_value),
+        (forget + head, forget_stride, head >= 0),
+        (write + head, write_stride, head >= 0),
+    )
     # An infinite rate would make a NaN of a step of 0.
     rate, bias = tl.exp(tl.minimum(tl.load(log_rate + head), 88.0)), tl.load(forget_bias + head)
     for span in range(tl.program_id(0), tl.load(rows + SPAN_COUNT).to(tl.int32), tl.num_programs(0)):
         first, count, source, target, kept = carry_of(rows, span)
         state = tl.load(cells + source * states_stride, mask=in_key & in_value & (source != _FRESH), other=0)
         tl.debug_barrier()
+        # Loaded a row ahead, or every step would wait for memory.
+        coming = _row_of(columns, first, count > 0)
         for step in range(count):
-            row = first + step
-            key = _at(keys + key_column, keys_stride, row, in_key)
-            query = _at(queries + key_column, queries_stride, row, in_key)
-            value = _at(values + value_column, values_stride, row, in_value)
-            forgetting = tl.load(forget + row * forget_stride + head).to(tl.float32)
-            writing = tl.load(write + row * write_stride + head).to(tl.float32)
-
+            key, query, value, forgetting, writing = coming
+            coming = _row_of(columns, first + step + 1, step + 1 < count)
             key = _unit(key)
             state *= tl.exp(-rate * _softplus(forgetting + bias))
             change = (value - tl.sum(state * key, 1, keep_dims=True)) * activate(writing, "sigmoid", 0, 0)
             state += change * key
             result = tl.sum(state * _unit(query), 1, keep_dims=True) * scale
-            tl.store(out + row * out_stride + value_column, result, mask=in_value)
+            tl.store(out + (first + step) * out_stride + value_column, result, mask=in_value)
             if step + 1 == kept:
                 tl.store(cells + target * states_stride, state, mask=in_key & in_value)
 
 
 def record_convolution(space: Workspace, op: Convolve, out: Value) -> None:
     holdings, past = space.holdings, op.taps.shape[1] - 1
+    taps = holdings.constant(op.taps.changed(Tensor.t))
     space.program.add(
         lambda size: Launch(
             _convolve,
             (min(size, _SPANS_TOGETHER), triton.cdiv(out.width, _COLUMNS.value)),
             rows=space.rows,
             **strided(x=space[op.x], out=space[out]),
-            taps=holdings.constant(op.taps),
+            taps=taps,
             states=holdings.cache[op.state],
             WIDTH=out.width,
             PAST=past,
@@ -177,5 +198,6 @@ def record_delta_rule(space: Workspace, op: DeltaRule, out: Value) -> None:
             KEY_SIZE=op.key_size,
             VALUE_SIZE=out.width // heads,
             KEYS=triton.next_power_of_2(op.key_size),
+            num_warps=1,
         )
     )

@@ -14,11 +14,12 @@ import triton.language as tl
 from numpy.typing import NDArray
 
 from logitline_worker.backends.columns import Columns
+from logitline_worker.backends.cuda.adapters import RANK_STEP
 from logitline_worker.backends.cuda.device import upload
 from logitline_worker.backends.interface import Span
 
-# LATENTS is the address of the adapters' float32 scratch, whose rows are RANKS long.
-ROW_COUNT, TILE_COUNT, SPAN_COUNT, LAST_POSITION, LATENTS, RANKS, _HEADER = map(tl.constexpr, range(7))
+# LATENTS is the address of the adapters' float32 scratch, whose rows hold MOST_STEPS steps of ranks.
+ROW_COUNT, TILE_COUNT, SPAN_COUNT, LAST_POSITION, LATENTS, MOST_STEPS, _HEADER = map(tl.constexpr, range(7))
 # A slot is page * PAGE_SIZE + offset. ADAPTER is the address of an adapter's table, or 0.
 TOKEN, POSITION, SLOT, WINDOW_SLOT, ADAPTER = map(tl.constexpr, range(5))
 # The last two are the addresses of the span's int32 page tables.
@@ -82,9 +83,9 @@ class Rows:
     def _adapt(
         self, records: NDArray[Any], adapters: Sequence[Any], lengths: NDArray[Any]
     ) -> tuple[int, int]:
-        """Returns LATENTS and RANKS. No rank is too high, so the latents have no fixed place either."""
+        """Returns LATENTS and MOST_STEPS. No rank is too high, so the latents have no fixed place either."""
         records[:, ADAPTER.value] = np.repeat([each.address if each else 0 for each in adapters], lengths)
         ranks = max(each.ranks for each in adapters if each)
         if (size := max(len(records) * self.latents_a_rank * ranks, 1)) > len(self._latents):
             self._latents = self._latents.new_empty(size)
-        return self._latents.data_ptr(), ranks
+        return self._latents.data_ptr(), ranks // RANK_STEP.value

@@ -13,6 +13,8 @@ _MIX_FIRST, _MIX_SECOND = tl.constexpr(MIX_FIRST), tl.constexpr(MIX_SECOND)
 _WEIGHT_ONE = tl.constexpr(2.0**WEIGHT_BITS)
 # No noise is lower, and the best token has z = 0, so the winner scores more.
 _LEAST_NOISE = tl.constexpr(-3.2)
+# These two decide only how soon a cut is found, and never where it is.
+_GUESSES, _HALVINGS = tl.constexpr(3), tl.constexpr(14)
 
 
 @triton.jit
@@ -23,16 +25,30 @@ def _weight(x: tl.tensor, top: tl.tensor, scale: tl.tensor, COUNTING: tl.constex
 @triton.jit
 def _weigh(
     row: Candidates, pivot: tl.tensor, top: tl.tensor, scale: tl.tensor, COUNTING: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The weight of the logits above `pivot`, the lowest of them, and the highest of the others."""
-    weights = tl.full((BLOCK,), 0, tl.int64)
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The weight of the logits above `pivot`, their lowest, the others' highest, and each lane's best."""
+    weights, best = tl.full((BLOCK,), 0, tl.int64), tl.full((BLOCK,), -INF, tl.float32)
     lowest, highest = tl.full((BLOCK,), INF, tl.float32), tl.full((BLOCK,), -INF, tl.float32)
     for start in range(0, row.size, BLOCK):
         x = read(row, start + tl.arange(0, BLOCK))
         weights += tl.where(x > pivot, _weight(x, top, scale, COUNTING), 0)
         lowest = tl.minimum(lowest, tl.where(x > pivot, x, INF))
         highest = tl.maximum(highest, tl.where(x > pivot, -INF, x))
-    return tl.sum(weights), tl.min(lowest), tl.max(highest)
+        best = tl.maximum(best, x)
+    return tl.sum(weights), tl.min(lowest), tl.max(highest), best
+
+
+@triton.jit
+def _guess(
+    best: tl.tensor, weights: tl.tensor, low: tl.tensor, high: tl.tensor, wanted: tl.tensor
+) -> tl.tensor:
+    """A pivot next to the cut, were the lanes' best all that there is. It reads no memory."""
+    under, over = low, high
+    for _ in range(_HALVINGS):
+        middle = under * 0.5 + over * 0.5
+        reaches = tl.sum(tl.where(best > middle, weights, 0)) >= wanted
+        under, over = tl.where(reaches, middle, under), tl.where(reaches, over, middle)
+    return tl.where(over < high, over, under)
 
 
 @triton.jit
@@ -41,15 +57,22 @@ def _cut(
 ) -> tuple[tl.tensor, tl.tensor]:
     """The last token of the best `wanted`: a count, or else a share of the weight.
 
-    Its logit is between `low` and `high`, two logits of the row. Each pass at least halves that range.
+    Its logit is between `low` and `high`, two logits of the row. Few of the likeliest tokens share a lane, so
+    the first passes try guesses from each lane's best. Any further pass at least halves the range.
     """
-    total, low, _ = _weigh(row, -INF, top, scale, COUNTING)
+    total, low, _, best = _weigh(row, -INF, top, scale, COUNTING)
     target = wanted.to(tl.int64) if COUNTING else tl.ceil(wanted * total.to(tl.float64)).to(tl.int64)
     target = tl.minimum(tl.maximum(target, 1), total)
     high, above_high = top, tl.full((), 0, tl.int64)
+    weights = _weight(best, top, scale, COUNTING).to(tl.float32)
+    passes, missed = tl.full((), 0, tl.int32), tl.full((), 0, tl.float32)
     while low < high:
-        middle = low * 0.5 + high * 0.5
-        weight, next_up, next_down = _weigh(row, tl.where(middle < high, middle, low), top, scale, COUNTING)
+        pivot = low * 0.5 + high * 0.5
+        if passes < _GUESSES:
+            pivot = _guess(best, weights, low, high, target.to(tl.float32) - missed)
+        pivot = tl.where((low <= pivot) & (pivot < high), pivot, low)
+        weight, next_up, next_down, _best = _weigh(row, pivot, top, scale, COUNTING)
+        passes, missed = passes + 1, weight.to(tl.float32) - tl.sum(tl.where(best > pivot, weights, 0))
         if weight >= target:
             low = next_up
         else:
