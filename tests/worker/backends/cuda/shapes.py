@@ -60,3 +60,13 @@ SHAPES = {
         "logits_scaling": 6.0,
     },
 }
+_EXPERTS = {"route", "order", "mix", "pointwise"}
+# Beside a dense model's.
+FURTHER_KERNELS = {
+    "olmo2-7b": {"pointwise"},
+    "gemma2-9b": {"pointwise"},
+    "gemma4-26b": _EXPERTS,
+    "gpt-oss-20b": _EXPERTS,
+    "qwen3.5-35b": _EXPERTS | {"convolve", "delta_rule"},
+    "granite-3b-a800m": _EXPERTS,
+}

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from logitline_worker.backends.cuda.holdings import stored_bytes
+from logitline_worker.backends.cuda.holdings import Holdings, stored_bytes
 from logitline_worker.backends.interface import Capacity, PageCopy, Span
 from logitline_worker.backends.reference import evaluate
 from logitline_worker.graph import ops
@@ -53,15 +53,25 @@ def test_routings_are_kept_best_first_and_a_broken_row_spoils_no_other(cuda):
     assert all(len({*row} & {*range(5)}) == 2 for row in kept.tolist())
 
 
-def test_mxfp4_is_widened_without_loss_and_counted_so(cuda):
-    cases.experts(packed := Maker(), mxfp4=True)
-    op, _ = next(node for node in packed.graph.nodes if isinstance(node.op, ops.Experts))
-    assert op.up.read().bfloat16().float().equal(op.up.read())
-    quantized = replace(op.up, is_quantized=True)
-    assert [stored_bytes(quantized, dtype) / op.up.size for dtype in (torch.bfloat16, torch.float32)] == [
-        2,
-        4,
-    ]
+def test_more_copies_than_are_ordered_at_a_time(cuda):
+    make, ids = Maker(), random.Random(0).choices(range(TOKENS), k=360)
+    route = apply(ops.Route(make.input(4), 3, False))
+    out = apply(
+        ops.Experts(make.input(16), route, cases.SILU, make.weight(4, 32, 16), make.weight(4, 16, 16))
+    )
+    apply(ops.Route(out, 2, False))  # which puts the experts into the pass that takes all rows at once
+    [found] = run_graph(cuda("float32"), make.graph, [ids])
+    torch.testing.assert_close(found.double(), evaluate(make.graph, ids), rtol=2e-5, atol=2e-5)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_mxfp4_is_widened_without_loss_and_counted_so(cuda, dtype):
+    cases.experts(make := Maker(), mxfp4=True)
+    backend, up = cuda(dtype), next(op.up for op, _ in make.graph.nodes if isinstance(op, ops.Experts))
+    cache = backend.cache(backend.prepare(make.graph).layout, Capacity(1))
+    held = Holdings(backend.device, backend.tiles, cache, 1).matrix(up)
+    assert held.float().cpu().equal(up.read())
+    assert held.nbytes == stored_bytes(replace(up, is_quantized=True), backend.dtype)
 
 
 def adapted_graph(deltas=((),) * 6):

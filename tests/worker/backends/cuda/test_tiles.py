@@ -51,9 +51,12 @@ def test_a_matmul_tile_that_gives_other_bits_is_not_used(cuda, monkeypatch):
 @pytest.mark.parametrize("size", tiles.ATTENTION_TILES)
 def test_every_attention_tile_gives_the_same_bits(cuda, monkeypatch, size):
     """Spans on both sides of the short tile's rows, in a step that has both launches."""
-    backend, qkv, spans = cuda("bfloat16"), random(280, 6 * size), [span(240, 277), span(90, 92)]
+    backend, qkv, spans = cuda("float16"), random(280, 6 * size), [span(240, 277), span(90, 92)]
     bench = AttentionBench(backend, qkv, window=200, plain=True, shape=(4, 1, size))
     bench.store([span(0, 280)], qkv)
+    scoring = Scoring(1, 4, size, size**-0.5, softcap=0, window=200, has_window_pages=False)
+    found = attending.agreeing_attention(scoring, backend.dtype, backend.device.place)
+    assert found == tiles.ATTENTION_TILES[size]
     monkeypatch.setattr(attending, "LONG_STEP", 32)
 
     def attended(table):
@@ -61,7 +64,7 @@ def test_every_attention_tile_gives_the_same_bits(cuda, monkeypatch, size):
         return bench.attend(spans, qkv[[*range(240, 277), 90, 91]])
 
     standard = tiles.standard_attention(backend.dtype, size)
-    assert attended(tiles.ATTENTION_TILES[size]).equal(attended(AttentionTiles(standard, standard)))
+    assert attended(found).equal(attended(AttentionTiles(standard, standard)))
 
 
 def test_an_attention_tile_that_gives_other_bits_is_not_used(cuda, monkeypatch):

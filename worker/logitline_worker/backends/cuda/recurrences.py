@@ -5,8 +5,6 @@ position, and a replay from a snapshot gives the same bits. A target may be the 
 program's last read of the one before its write to the other.
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -88,13 +86,13 @@ def _unit(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _at(column: tuple[tl.tensor, tl.tensor, tl.tensor], row: tl.tensor, exists: tl.tensor) -> tl.tensor:
+def _at(column: tl.tuple, row: tl.tensor, exists: tl.tensor) -> tl.tensor:
     """A column is its places in the first row, the distance between rows, and which places exist."""
     return tl.load(column[0] + row * column[1], mask=column[2] & exists, other=0).to(tl.float32)
 
 
 @triton.jit
-def _row_of(columns: tuple[Any, ...], row: tl.tensor, exists: tl.tensor) -> tuple[tl.tensor, ...]:
+def _row_of(columns: tl.tuple, row: tl.tensor, exists: tl.tensor) -> tuple[tl.tensor, ...]:
     key, query = _at(columns[0], row, exists), _at(columns[1], row, exists)
     return (
         key,
