@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+from itertools import count
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -16,6 +17,23 @@ _QUIET = [
     *("OptimizationHints", "PaintHolding", "PreconnectToSearch", "Translate"),
 ]
 _PATIENCE_MS = 30_000
+_NOTE_POSTS = """
+window.posted = [];
+const send = fetch;
+window.fetch = (url, options) => {
+  if (options.body && url.includes("/v1/")) posted.push(JSON.parse(options.body));
+  return send(url, options);
+};"""
+_FILL = """(view, values) => Object.entries(values).forEach(([name, value]) => {
+  const field = view.querySelector(`[name=${name}]`);
+  if (!field.checkVisibility()) throw new Error(`${name} is hidden`);
+  field.value = value;
+  field.dispatchEvent(new Event("input", {bubbles: true}));
+})"""
+_FORGET = "import('./static/js/storage.js').then((storage) => storage.forgetAll())"
+
+WIDE = {"width": 1000, "height": 720}
+NARROW = {"width": 360, "height": 640}
 
 
 @contextlib.contextmanager
@@ -32,21 +50,47 @@ def chromium():
 
 
 class Tab:
-    """`problems` gathers script errors, breaches of the page's policy and requests to other hosts."""
+    """One page for many tests, since a new one costs more than most of them.
 
-    def __init__(self, context, url):
+    `problems` gathers script errors and breaches of the page's policy, such as a request to another host.
+    """
+
+    def __init__(self, browser):
+        context = browser.new_context(viewport=WIDE, permissions=["clipboard-read", "clipboard-write"])
+        context.add_init_script(_NOTE_POSTS)
         self.page = page = context.new_page()
         self.problems = []
-        self.posted = []
+        self._visits = count()
         page.on("pageerror", lambda error: self.problems.append(str(error)))
         page.on("console", lambda line: "Failed to load" in line.text or self.problems.append(line.text))
-        page.on("request", lambda sent: sent.url.startswith(url) or self.problems.append(sent.url))
-        page.on("request", lambda sent: sent.post_data and self.posted.append(sent.post_data_json))
-        page.goto(url)
+        self.header = page.locator("header")
         self.view = page.locator("[data-view]:not([hidden])")
         self.tokens = self.view.locator(".token")
-        self.alternatives = self.view.locator(".inspector").get_by_role("button")
+        self.blocks = self.view.locator(".block")
+        self.alternatives = self.view.locator("button.bar")
         self.error = self.view.get_by_role("alert")
+        self.status = self.part("progress")
+
+    @property
+    def posted(self):
+        """The bodies that went to the routes under /v1 since the page was loaded."""
+        return self.page.evaluate("posted")
+
+    def open(self, url, view="Generate", size=WIDE):
+        if size != self.page.viewport_size:
+            self.page.set_viewport_size(size)
+        self.page.goto(f"{url}/?{next(self._visits)}#{view.lower()}")  # a new hash alone would load nothing
+        self.view.wait_for()
+        return self
+
+    def forget(self):
+        """The next page that is opened starts as in a browser that has never seen it."""
+        self.page.evaluate(_FORGET)
+        self.problems = []
+
+    def reload(self):
+        self.page.reload()
+        self.view.wait_for()
 
     def go(self, name):
         self.page.get_by_role("link", name=name).click()
@@ -55,17 +99,30 @@ class Tab:
     def part(self, name):
         return self.view.locator(f"[data-part={name}]")
 
+    def field(self, name):
+        return self.view.locator(f"[name={name}]")
+
+    def button(self, name):
+        return self.view.locator(f"button:text-is('{name}')")
+
     def figure(self, name):
         return self.view.locator(f"dt:text-is('{name}') + dd")
 
+    def text(self):
+        return self.part("blocks").text_content()
+
+    def runs(self):
+        return self.part("runs").locator("option").count() - 1
+
     def press(self, name):
-        self.view.get_by_role("button", name=name, exact=True).click()
+        self.button(name).click()
         self.settle()
 
+    def fill(self, **fields):
+        self.view.evaluate(_FILL, fields)
+
     def start(self, text, **settings):
-        self.view.locator("textarea").fill(text)
-        for name, value in settings.items():
-            self.view.locator(f"[name={name}]").fill(str(value))
+        self.fill(text=text, **settings)
         self.part("submit").click()
 
     def run(self, text, **settings):
@@ -79,4 +136,14 @@ class Tab:
         self.settle()
 
     def settle(self):
-        self.part("stop").wait_for(state="hidden")
+        self.page.wait_for_function(
+            "() => document.querySelector('[data-view]:not([hidden])').dataset.phase == 'idle'"
+        )
+
+    def complaint(self):
+        """What the browser says of the field that it refused."""
+        return self.page.evaluate("document.activeElement.validationMessage")
+
+    def enter_key(self, key):
+        self.page.get_by_label("API key").fill(key)
+        self.page.keyboard.press("Enter")

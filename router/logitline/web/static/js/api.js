@@ -1,18 +1,21 @@
 // Calls to the router. A request is {path, body}. Paths are relative, so a proxy may add a prefix.
 
-const KEY_ITEM = "logitline-api-key";
+import { loadValue, saveValue } from "./storage.js";
+
+const SILENT = "The server does not answer. Check that it is still running.";
 const END = "data: [DONE]";
 
-/** A failure whose message is fit to show. `status` is 0 if there was no reply. */
+/** A failure whose message is fit to show. `status` is 0 if there was no reply. One that `passes` ends when the server is back. */
 export class ApiError extends Error {
   constructor(message, status = 0) {
     super(message);
     this.status = status;
+    this.passes = [0, 401, 502, 503, 504].includes(status);
   }
 }
 
-export const apiKey = () => sessionStorage.getItem(KEY_ITEM);
-export const setApiKey = (key) => sessionStorage.setItem(KEY_ITEM, key);
+export const apiKey = () => loadValue("key");
+export const setApiKey = (key) => saveValue("key", key);
 export const urlOf = (path) => new URL(path, document.baseURI).href;
 
 export async function call(request, signal) {
@@ -43,11 +46,12 @@ async function send({ path, body }, signal) {
   if (apiKey()) headers.Authorization = `Bearer ${apiKey()}`;
   const options = { method: body ? "POST" : "GET", body: JSON.stringify(body), headers, signal };
   const response = await fetch(urlOf(path), options).catch(() => {
-    throw new ApiError("The server does not answer. Check that it is still running.");
+    throw new ApiError(SILENT);
   });
   if (response.ok) return response;
   if (response.status === 401) throw new ApiError("This needs the server's API key. Enter it above.", 401);
   // A proxy's error is no JSON.
   const reply = await response.json().catch(() => null);
-  throw new ApiError(reply?.error?.message ?? `The server answered with status ${response.status}.`, response.status);
+  const bare = response.status >= 502 ? SILENT : `The server answered with status ${response.status}.`;
+  throw new ApiError(reply?.error?.message ?? bare, response.status);
 }

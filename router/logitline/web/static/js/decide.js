@@ -2,57 +2,101 @@
 
 import { call } from "./api.js";
 import { element, fromTemplate, partsOf } from "./dom.js";
-import { mountRequest } from "./request.js";
-import { bar, bars, note, percent, spread, submitByKey, taskRunner } from "./widgets.js";
+import { addCheck, fillFields, readFields, wireForm } from "./form.js";
+import { bar, bars, note, percent, shortName, spread } from "./widgets.js";
+import { mountWorkbench } from "./workbench.js";
 
 const EXAMPLES = [
   { type: "predicate", instructions: "Did they enjoy it?" },
-  { type: "choice", instructions: "What is the sentiment?", labels: "Negative, Neutral, Positive" },
+  { type: "choice", instructions: "What is the sentiment?", labels: "Negative\nNeutral\nPositive" },
 ];
 const LITTLE_MASS = 0.1;
 
 export function mountDecide(section) {
   const parts = partsOf(section);
-  const showRequest = mountRequest(parts.request);
-  const tasks = taskRunner(parts.error, () => (parts.submit.textContent = tasks.busy ? "Deciding…" : "Decide"));
+  const fields = ["text", "model", "debias"].map((name) => parts.form.elements[name]);
+  const fieldsOf = ({ elements: { type, instructions, labels } }) => [type, instructions, labels];
+  let shown = null;
 
   function addQuestion(values) {
     const row = fromTemplate("question").firstElementChild;
     const { type, labels, remove } = row.elements;
-    const showLabels = () => (labels.disabled = labels.parentElement.hidden = type.value === "predicate");
-    for (const [name, value] of Object.entries(values)) row.elements[name].value = value;
-    type.addEventListener("change", showLabels);
+    function update() {
+      const removed = row.classList.contains("removed");
+      for (const field of fieldsOf(row)) field.disabled = removed;
+      labels.parentElement.hidden = type.value === "predicate";
+      labels.disabled ||= labels.parentElement.hidden;
+      remove.textContent = removed ? "Restore" : "Remove";
+    }
+    fillFields(fieldsOf(row), values);
+    addCheck(labels, checkLabels);
+    type.addEventListener("change", update);
+    // The row keeps its place, so that nothing slides under the pointer and the step can be taken back.
     remove.addEventListener("click", () => {
-      row.remove();
-      parts.add.focus();
+      row.classList.toggle("removed");
+      update();
+      bench.noteEdit();
     });
-    showLabels();
+    update();
     return parts.questions.appendChild(row);
   }
 
   EXAMPLES.forEach(addQuestion);
-  parts.add.addEventListener("click", () => addQuestion({}).elements.instructions.focus());
-  parts.form.addEventListener("submit", (event) => {
-    event.preventDefault();
-    const questions = Array.from(parts.questions.children, readQuestion);
-    const request = { path: "v1/decisions", body: { input: parts.form.elements.text.value, questions } };
-    tasks.run(async (signal) => {
-      if (!questions.length) throw new Error("Add a question first.");
-      const { answers, system_fingerprint } = await call(request, signal);
-      const cards = answers.map((answer, index) => answerNode(questions[index], answer));
-      parts.answers.replaceChildren(...cards, note(`Fingerprint ${system_fingerprint}`));
-      showRequest(request);
-    });
+  wireForm(parts.form);
+  parts.add.addEventListener("click", () => {
+    addQuestion({}).elements.instructions.focus();
+    bench.noteEdit();
   });
-  submitByKey(parts.form);
+
+  const bench = mountWorkbench(section, {
+    read() {
+      const rows = parts.questions.querySelectorAll(".question:not(.removed)");
+      return { ...readFields(fields), questions: Array.from(rows, (row) => readFields(fieldsOf(row))) };
+    },
+    fill(form) {
+      fillFields(fields, form);
+      parts.questions.replaceChildren();
+      form.questions.forEach(addQuestion);
+    },
+    title: (form) => form.text,
+    step: decide,
+    draw(run) {
+      parts.welcome.hidden = run !== null;
+      if (run !== shown) parts.answers.replaceChildren(...(run ? resultNodes(run) : []));
+      shown = run;
+    },
+  });
 }
 
-function readQuestion({ elements: { type, instructions, labels } }) {
-  const question = { type: type.value, instructions: instructions.value };
-  const names = labels.value.split(",").map((name) => name.trim()).filter(Boolean);
-  if (question.type === "choice") question.choices = names.map((value) => ({ value }));
-  if (question.type === "score") question.levels = names.map((label) => ({ label }));
-  return question;
+async function* decide({ text, model, debias, questions }, _, signal) {
+  if (!questions.length) throw new Error("Add a question first.");
+  const body = { ...(model && { model }), input: text, questions: questions.map(asked), debias };
+  const request = { path: "v1/decisions", body };
+  yield { result: await call(request, signal), requests: [request], ending: "decided" };
+}
+
+const labelsOf = (lines) => lines.split("\n").map((line) => line.trim()).filter(Boolean);
+
+function checkLabels(lines) {
+  const labels = labelsOf(lines);
+  const twice = labels.find((label, index) => labels.indexOf(label) < index);
+  if (twice) return `“${twice}” is there twice, and the labels must differ.`;
+  if (labels.length < 2 || labels.length > 255) return "Give from 2 to 255 labels, one on each line.";
+}
+
+function asked({ type, instructions, labels }) {
+  if (type === "choice") return { type, instructions, choices: labelsOf(labels).map((value) => ({ value })) };
+  if (type === "score") return { type, instructions, levels: labelsOf(labels).map((label) => ({ label })) };
+  return { type, instructions };
+}
+
+function resultNodes({ form, result: { answers, model, debias, system_fingerprint } }) {
+  const order = debias ? ", debiased" : "";
+  return [
+    element("blockquote", {}, form.text),
+    ...answers.map((answer, index) => answerNode(form.questions[index], answer)),
+    note(`Decided by ${shortName(model)}${order}. Fingerprint ${system_fingerprint}`),
+  ];
 }
 
 function answerNode({ instructions }, answer) {
@@ -64,13 +108,19 @@ function answerNode({ instructions }, answer) {
   const rows = options.map(({ label, value, probability }) =>
     bar({ label: label ?? value, share: probability, current: probability === best }),
   );
-  const score = answer.type === "score" ? [note(`${answer.score.toFixed(2)} on a scale of 0 to ${options.length - 1}`)] : [];
   const advice = answer.label_mass < LITTLE_MASS ? " It wanted to write something else: try other words." : "";
   return element(
     "div",
     { className: "answer stack" },
-    spread(element("h2", { dir: "auto" }, instructions), ...score),
+    spread(element("h2", { dir: "auto" }, instructions), ...(answer.type === "score" ? [note(average(answer))] : [])),
     bars(rows),
     note(`These labels had ${percent(answer.label_mass)} of the model's probability.${advice}`),
   );
+}
+
+/** The server counts levels from 0, which is not the scale that the user wrote. */
+function average({ score, probabilities: levels }) {
+  if (!levels.every(({ label }) => Number.isFinite(+label))) return `On average nearest to “${levels[Math.round(score)].label}”`;
+  const mean = levels.reduce((sum, { label, probability }) => sum + label * probability, 0);
+  return `${mean.toFixed(2)} on a scale of ${levels[0].label} to ${levels.at(-1).label}`;
 }

@@ -1,148 +1,144 @@
-// Generate, Chat and Score: sends the form, follows the reply, and continues from a chosen alternative.
+// Generate, Chat, Score and Compare: a form, coloured passages, their numbers, and the ways to go on from them.
 
-import { stream } from "./api.js";
-import { fromTemplate, partsOf } from "./dom.js";
-import { showInspector } from "./inspector.js";
-import { completion } from "./modes.js";
-import { absorb, cut, idsOf, parseChunk } from "./passage.js";
+import { element, enable, fromTemplate, onPress, partsOf } from "./dom.js";
+import { addCheck, fillFields, isValid, readFields, wireForm } from "./form.js";
+import { mountInspector } from "./inspector.js";
 import { mountPlot } from "./plot.js";
 import { mountReader } from "./reader.js";
-import { mountRequest } from "./request.js";
-import { submitByKey, taskRunner } from "./widgets.js";
+import { DIFFERENCE, SURPRISE } from "./scales.js";
+import { onServer } from "./server.js";
+import { nameOf } from "./spelling.js";
+import { extend } from "./steps.js";
+import { showSummary } from "./summary.js";
+import { mountWorkbench } from "./workbench.js";
 
-const ENDINGS = { length: "Reached max tokens", stop: "The model ended it", abort: "Aborted", scored: "Scored" };
+// What a continuation takes from the run that it continues, whatever the form says by now.
+const INPUTS = ["text", "system", "tools", "effort"];
 
-export function mountExplorer(section, mode) {
-  const parts = build(section, mode);
-  const fields = parts.form.elements;
-  const earlier = []; // for Back
-  let passage = null;
+/** `step` is what the form starts. `more` is what Chat adds to the view. */
+export function mountExplorer(section, step, more = {}) {
+  const compares = section.dataset.view === "compare";
+  const scale = compares ? DIFFERENCE : SURPRISE;
+  const parts = build(section, scale);
+  const fields = [...parts.form.elements].filter((field) => field.name);
+  const read = () => ({ ...readFields(fields), ...more.read?.() });
+  let run = null;
+  let selected = null; // {passage, index}, both counted from 0
+  let pinned = false; // a click or a key chose it, so pointing does not change it
 
-  const tasks = taskRunner(parts.error, showProgress);
-  const reader = mountReader(parts, select);
-  const plot = mountPlot(parts, select);
-  const showRequest = mountRequest(parts.request);
+  const choose = {
+    point: (place) => pinned || select(place, false),
+    pin: (place) => select(place, true),
+  };
+  const reader = mountReader(parts, choose);
+  const plot = mountPlot(parts, scale, choose);
+  const inspect = mountInspector(parts, pick);
 
-  function select(index) {
-    reader.select(index);
-    plot.select(index);
-    showInspector(parts.inspector, passage?.tokens[index], index, (id, byKey) => branch(index, id, byKey));
+  function select(place, pins) {
+    [selected, pinned] = [place, pins];
+    drawSelection();
+    reader.reveal(pins);
   }
 
-  function show(next) {
-    if (next !== passage) {
-      passage = next;
-      reader.reset(passage);
-      select(null);
+  function drawSelection() {
+    const token = selected && run?.result[selected.passage]?.tokens[selected.index];
+    if (!token) [selected, pinned] = [null, false];
+    section.classList.toggle("pinned", pinned);
+    reader.select(selected);
+    plot.select(selected);
+    inspect(token, selected?.index);
+  }
+
+  function draw(next, busy) {
+    // Along a line of continuations, the same place is still the same choice.
+    const isRelated = Boolean(next && run) && (next.id === run.id || next.continues === run.id || run.continues === next.id);
+    if (!isRelated) selected = null;
+    if (next?.result !== run?.result) {
+      const passages = next?.result ?? [];
+      reader.draw(passages, !isRelated, pinned && isRelated);
+      plot.draw(passages);
+      showSummary(parts.summary, passages.at(-1)?.tokens ?? []);
+      parts.numbers.hidden = !passages.at(-1)?.tokens.length;
     }
-    reader.extend();
-    plot.draw(passage);
-    showRequest(passage?.request);
-    showProgress();
+    run = next;
+    enable(parts.more, !busy && run?.result.length > 0 && !["stop", "tool_calls"].includes(run.ending));
+    more.draw?.(run, busy);
+    drawSelection();
   }
 
-  function showProgress() {
-    const progress = tasks.busy ? "Working…" : passage ? (ENDINGS[passage.ending] ?? "Cut short") : "";
-    if (parts.progress.textContent !== progress) parts.progress.textContent = progress;
-    parts.stop.hidden = !tasks.busy;
-    parts.back.hidden = !earlier.length;
-    parts.more.hidden = tasks.busy || !passage || passage.ending === "stop";
-  }
-
-  /** What is on screen stays until the first chunk comes, so a refused request loses nothing. */
-  async function follow(next, request, signal, onShown) {
-    for await (const chunks of stream(request, signal, parseChunk)) {
-      for (const chunk of chunks) absorb(next, request, chunk);
-      const fresh = next !== passage;
-      if (fresh && passage) earlier.push(passage);
-      show(next);
-      if (fresh) onShown?.();
-    }
-  }
-
-  /** By ids: the same text, tokenized again, could give other tokens and so other numbers. */
-  function continuation(from, changes = {}) {
-    const { sampling, top } = readSettings(fields);
-    const seed = sampling.seed ?? from.seed ?? undefined;
-    return completion(idsOf(from), { top, sampling: { ...sampling, seed, ...changes } });
-  }
-
-  function branch(index, id, byKey) {
-    if (!settingsAreValid(fields)) return;
-    const next = cut(passage, index);
-    tasks.run(async (signal) => {
-      // Forcing the token makes the server report its rank, and whether it ends the reply.
-      await follow(next, continuation(next, { max_tokens: 1, allowed_token_ids: [id] }), signal);
-      next.tokens[index].picked = true;
-      reader.markPicked(index);
-      select(index);
-      if (byKey) reader.focus();
-      if (next.ending === "length") await follow(next, continuation(next), signal);
+  function goOn(title, passages, picked) {
+    if (!isValid(fields.filter((field) => !INPUTS.includes(field.name)))) return;
+    const { id: continues, form: made } = run;
+    const form = { ...read(), ...Object.fromEntries(INPUTS.map((name) => [name, made[name]])), ...more.unsent };
+    bench.start(title, form, async function* (signal) {
+      for await (const known of (more.extend ?? extend)(passages, picked, form, signal)) yield { ...known, continues };
     });
   }
 
-  parts.form.addEventListener("submit", (event) => {
-    event.preventDefault();
-    const settings = readSettings(fields);
-    const { request, passage: next } = mode.start(settings, passage);
-    const clearSent = () => {
-      if (mode.converses && fields.text.value === settings.text) fields.text.value = "";
-    };
-    tasks.run((signal) => follow(next, request, signal, clearSent));
-  });
-  submitByKey(parts.form, mode.converses);
+  function pick({ id, label }) {
+    select(selected, true);
+    const { passage, index } = selected;
+    goOn(`“${nameOf(label)}” at ${index + 1}`, run.result.slice(0, passage + 1), { index, id });
+  }
 
-  parts.stop.addEventListener("click", () => {
-    tasks.stop();
-    parts.submit.focus();
-  });
-  parts.more.addEventListener("click", () => {
-    if (settingsAreValid(fields)) tasks.run((signal) => follow(passage, continuation(passage), signal));
-  });
-  parts.back.addEventListener("click", () => tasks.run(() => show(earlier.pop())));
-  parts.clear.addEventListener("click", () => {
-    if (passage) earlier.push(passage);
-    tasks.run(() => show(null));
-    fields.text.focus();
-  });
+  function release() {
+    if (parts.inspector.contains(document.activeElement)) reader.focus();
+    select(selected, false);
+  }
 
-  parts.tokens.addEventListener("keydown", (event) => {
+  onPress(parts.more, () => goOn(`More after ${run.result.at(-1).tokens.length} tokens`, run.result, null));
+  onPress(parts.close, release);
+  parts.scroller.addEventListener("keydown", (event) => {
     if (event.key !== "Enter") return;
     event.preventDefault();
-    parts.inspector.querySelector("button")?.focus();
+    parts.inspector.querySelector("button.bar")?.focus();
   });
-  parts.inspector.addEventListener("keydown", (event) => event.key === "Escape" && reader.focus());
+  section.addEventListener("keydown", ({ key, target }) => {
+    if (key === "Escape") target.matches("button.bar") ? reader.focus() : release();
+  });
+  addCheck(parts.form.elements.seed, (seed) => !Number.isSafeInteger(+seed) && "The seed must be a whole number, or empty.");
+  wireForm(parts.form, "unsent" in more);
+  if (compares) offerSecondModel(parts);
 
-  select(null);
-}
-
-function build(section, mode) {
-  section.append(fromTemplate("explorer"));
-  for (const node of section.querySelectorAll("[data-only]")) {
-    node.hidden = !node.dataset.only.split(" ").includes(section.dataset.view);
-  }
-  const parts = partsOf(section);
-  parts.label.textContent = mode.label;
-  parts.submit.textContent = mode.action;
-  parts.welcome.textContent = mode.welcome;
-  parts.form.elements.text.value = mode.example;
-  if (mode.converses) parts.inspector.after(parts.form, parts.error);
-  return parts;
-}
-
-/** Continuing submits no form, so nothing else checks them. */
-const settingsAreValid = (fields) => [...fields].every((field) => field.type !== "number" || field.reportValidity());
-
-function readSettings({ text, system, max_tokens, temperature, top_p, seed, top }) {
-  return {
-    text: text.value,
-    system: system.value,
-    top: top.valueAsNumber,
-    sampling: {
-      max_tokens: max_tokens.valueAsNumber,
-      temperature: temperature.valueAsNumber,
-      top_p: top_p.valueAsNumber,
-      seed: seed.value ? seed.valueAsNumber : undefined,
+  const bench = mountWorkbench(section, {
+    unsent: more.unsent,
+    read,
+    fill(form, shown) {
+      fillFields(fields, form);
+      more.fill?.(form, shown);
     },
+    title: (form) => form.text || "Results of tools",
+    step,
+    draw,
+  });
+  const nothing = async function* () {
+    yield { result: [], requests: [], ending: "cleared" };
   };
+  return { ...bench, clear: (title) => run?.result.length && bench.start(title, { ...read(), ...more.unsent }, nothing) };
+}
+
+function offerSecondModel({ form, alone }) {
+  const { model, other } = form.elements;
+  let hadTwo = false;
+  onServer(({ models }) => {
+    alone.hidden = models.length !== 1;
+    if (!hadTwo && models.length > 1 && !model.value && !other.value) other.value = models[1];
+    hadTwo = models.length > 1;
+  });
+}
+
+/** The section's data attributes hold its words. */
+function build(section, scale) {
+  const { view, label, action, example, welcome } = section.dataset;
+  section.append(fromTemplate("explorer"));
+  for (const node of section.querySelectorAll("[data-only]")) node.hidden = !node.dataset.only.split(" ").includes(view);
+  const parts = partsOf(section);
+  parts.label.textContent = label;
+  parts.submit.textContent = action;
+  parts.welcome.textContent = welcome;
+  parts.form.elements.text.value = example;
+  const key = ([level, name]) => element("li", { dataset: { level } }, name);
+  parts.legend.append(element("li", {}, scale.title), ...scale.legend.map(key));
+  if (view === "chat") parts.reading.after(parts.form);
+  return parts;
 }

@@ -1,42 +1,60 @@
 // One token's numbers, and its alternatives as bars that continue the passage.
 
 import { element } from "./dom.js";
-import { surprise } from "./passage.js";
+import { DIFFERENCE, levelOf } from "./scales.js";
 import { isBytes, nameOf } from "./spelling.js";
-import { bar, bars, figureList, note, percent, spread } from "./widgets.js";
+import { bar, bars, figureList, note, percent, shortName, signed, spread } from "./widgets.js";
 
 const HINT = "Point at a token, or Tab to the text and use the arrow keys, to see its rank and what else could have come.";
 
-/** `onPick` gets an alternative's id, and whether the keyboard chose it. */
-export function showInspector(panel, token, index, onPick) {
-  if (!token) return panel.replaceChildren(element("p", { className: "hint" }, HINT));
-  const { id, label, logprob, rank, alternatives } = token;
-  const title = element("h2", { dir: "auto" }, nameOf(label));
-  panel.replaceChildren(spread(title, note(`position ${index + 1} · id ${id}`)));
-  if (isBytes(label)) panel.append(note("These bytes are a character or a part of one, in UTF-8."));
-  if (logprob === null) return panel.append(note("Nothing comes before the first token, so it has no probability."));
+/** Gives a function that shows a token. `onPick` gets the alternative that was chosen. */
+export function mountInspector({ token: panel }, onPick) {
+  let shown = false;
+  const rows = () => [...panel.querySelectorAll("button.bar")];
 
-  title.dataset.surprise = surprise(logprob);
+  panel.addEventListener("keydown", (event) => {
+    const step = { ArrowUp: -1, ArrowDown: 1 }[event.key];
+    if (!step) return;
+    event.preventDefault();
+    rows()[rows().indexOf(event.target) + step]?.focus();
+  });
+
+  return (token, index) => {
+    if (token === shown) return;
+    shown = token;
+    const focused = rows().indexOf(document.activeElement);
+    const scrolled = panel.parentElement.scrollTop;
+    panel.replaceChildren(...(token ? content(token, index, onPick) : [element("p", { className: "hint" }, HINT)]));
+    if (focused < 0) return;
+    panel.parentElement.scrollTop = scrolled;
+    (rows()[focused] ?? rows().at(-1))?.focus({ preventScroll: true });
+  };
+}
+
+/** What comes before the alternatives has one height for all tokens, so that choosing one moves none. */
+function content(token, index, onPick) {
+  const { id, label } = token;
+  const title = element("h2", { dir: "auto", dataset: { level: levelOf(token) } }, nameOf(label));
+  const bytes = isBytes(label) ? [note("These bytes are a character or a part of one, in UTF-8.")] : [];
+  return [spread(title, note(`position ${index + 1} · id ${id}`)), ...body(token, index, onPick), ...bytes];
+}
+
+function body(token, index, onPick) {
+  const { other, source } = token;
+  if (levelOf(token) === null) {
+    return [note(index ? "This token was not scored." : "Nothing comes before the first token, so it has no probability.")];
+  }
+  if (!other) return [...numbers(token, onPick), note(`By ${shortName(source.model)}. Choose one to continue from there.`)];
+  const under = (letter, each) => [element("h3", {}, `${letter}: ${shortName(each.source.model)}`), ...numbers(each)];
+  return [figureList({ "B minus A": signed(DIFFERENCE.value(token), 4) }), ...under("A", token), ...under("B", other)];
+}
+
+function numbers({ id, logprob, rank, alternatives }, onPick) {
   const rows = alternatives.map((other) => {
-    const onclick = (event) => onPick(other.id, event.detail === 0);
+    const onclick = onPick && (() => onPick(other));
     const row = bar({ label: nameOf(other.label), share: Math.exp(other.logprob), current: other.id === id, onclick });
     row.title = `id ${other.id}, logprob ${other.logprob}`;
     return row;
   });
-  panel.append(
-    figureList({ Probability: percent(Math.exp(logprob)), Logprob: logprob.toFixed(4), Rank: rank }),
-    withArrowKeys(bars(rows)),
-    note("Choose one to continue from there."),
-  );
-}
-
-function withArrowKeys(list) {
-  list.addEventListener("keydown", (event) => {
-    const { previousElementSibling, nextElementSibling } = event.target;
-    const next = { ArrowUp: previousElementSibling, ArrowDown: nextElementSibling }[event.key];
-    if (next === undefined) return;
-    event.preventDefault();
-    next?.focus();
-  });
-  return list;
+  return [figureList({ Probability: percent(Math.exp(logprob)), Logprob: logprob.toFixed(4), Rank: rank }), bars(rows)];
 }

@@ -1,43 +1,31 @@
-// A passage is what one view shows: scored tokens and what came before them. No DOM here.
+// A passage is one text of scored tokens, with what came before them. No DOM here, and nothing changes in place.
 //
-// A token is {id, label, logprob, rank, alternatives: [{id, label, logprob}], picked}.
-// The first token of a scored text has a null logprob.
+// A passage is {lead, context, tokens, weights}: the prompt as text and as ids, and the names of the weights that it began
+// under. An answer also has `chat`, the request's messages and tools, and the `parts` that the server reads in its tokens.
+//
+// A token is {id, label, logprob, rank, alternatives: [{id, label, logprob}], source, picked}. The first of a scored text
+// has a null logprob. In a comparison, `other` is the same token under the second model.
+//
+// A source is what made a token: {model, fingerprint} and either {typed: true} or {seed, temperature, top_p}.
 
-/** The least probability of each level of surprise but the last. */
-export const SURPRISE_BOUNDS = [0.5, 0.2, 0.05, 0.01];
+export const idsOf = ({ context, tokens }) => [...context, ...tokens.map((token) => token.id)];
 
-/** `lead` is the prompt as text, `turns` the chat so far, and `context` the ids of either. */
-export function newPassage({ lead = "", turns = [], context = null } = {}) {
-  return { lead, turns, context, tokens: [], request: null, seed: null, fingerprint: null, ending: null };
+/** Its first `count` tokens. */
+export function cut(passage, count) {
+  const parts = passage.parts?.filter((_, index, all) => (all[index - 1]?.end ?? 0) <= count);
+  return { ...passage, tokens: passage.tokens.slice(0, count), parts };
 }
 
-/** A copy with only the first `count` tokens. */
-export const cut = (passage, count) => ({ ...passage, tokens: passage.tokens.slice(0, count) });
-
-export const idsOf = (passage) => [...passage.context, ...passage.tokens.map((token) => token.id)];
-
-// A completion's alternatives are keyed by text, in the order of their ids, and JavaScript moves keys such as "7" to the
-// front. So those get a prefix while they are parsed: half a surrogate pair, which no token's label can hold.
-const KEEPS_PLACE = "\ud800";
-export const parseChunk = (json) => JSON.parse(json.replace(/([{,]")(?=\d+":)/g, `$1${KEEPS_PLACE}`));
-
-/** Adds a chunk of a completion or a chat. */
-export function absorb(passage, request, chunk) {
-  const [choice] = chunk.choices;
-  const sampled = request.body.max_tokens > 0;
-  passage.context ??= chunk.prompt_token_ids ?? choice.prompt_token_ids;
-  passage.seed = sampled ? chunk.seed : null;
-  passage.request = sampled ? { ...request, body: { ...request.body, seed: chunk.seed } } : request;
-  passage.fingerprint = chunk.system_fingerprint;
-  passage.ending = sampled ? choice.finish_reason : "scored";
-  if (!choice.logprobs) return;
-  for (const token of choice.delta ? chatTokens(choice) : completionTokens(choice, request.body.echo)) {
-    passage.tokens.push(token);
-  }
-}
-
-export function surprise(logprob) {
-  return SURPRISE_BOUNDS.filter((bound) => Math.exp(logprob) < bound).length;
+/** Splits tokens wherever their source changes, into {source, start, tokens}. */
+export function stretches(tokens) {
+  const found = [];
+  tokens.forEach((token, start) => {
+    const last = found.at(-1);
+    const isSame = tokens[start - 1]?.source === token.source || JSON.stringify(last?.source) === JSON.stringify(token.source);
+    if (isSame) last.tokens.push(token);
+    else found.push({ source: token.source, start, tokens: [token] });
+  });
+  return found;
 }
 
 export function totals(tokens) {
@@ -45,6 +33,17 @@ export function totals(tokens) {
   if (!scored.length) return {};
   const sum = scored.reduce((total, token) => total + token.logprob, 0);
   return { sum, perplexity: Math.exp(-sum / scored.length) };
+}
+
+// A completion's alternatives are keyed by text, in the order of their ids, and JavaScript moves keys such as "7" to the
+// front. So those get a prefix while they are parsed: half a surrogate pair, which no token's label can hold.
+const KEEPS_PLACE = "\ud800";
+export const parseChunk = (json) => JSON.parse(json.replace(/([{,]")(?=\d+":)/g, `$1${KEEPS_PLACE}`));
+
+/** The tokens in a chunk of a completion or a chat. */
+export function tokensOf({ choices: [choice] }, echo) {
+  if (!choice.logprobs) return [];
+  return choice.delta ? chatTokens(choice) : completionTokens(choice, echo);
 }
 
 function chatTokens({ logprobs }) {

@@ -1,105 +1,123 @@
-// The coloured tokens of a passage, and choosing one of them by pointer or keyboard.
+// The coloured tokens of a run's passages, and choosing one of them by pointer or keyboard.
 
-import { element } from "./dom.js";
-import { SURPRISE_BOUNDS, surprise } from "./passage.js";
-import { isBytes, looksSpecial, marked, speller } from "./spelling.js";
+import { blocksOf } from "./blocks.js";
+import { element, setChildren } from "./dom.js";
+import { levelOf } from "./scales.js";
+import { looksSpecial, marked, spell } from "./spelling.js";
 
 // A pointer on its way to the alternatives crosses other tokens, and must not select them.
 const HOVER_MS = 70;
 
-export function mountReader({ scroller, welcome, turns, lead, tokens: list, legend }, onSelect) {
-  let passage = null;
-  let spell = null;
-  let nodes = [];
+/** `choose` has `point` and `pin`, which take a place: {passage, index}. */
+export function mountReader({ scroller, welcome, blocks: list }, choose) {
+  const drawn = new WeakMap(); // each token's node, which keeps the focus for as long as the token is shown
+  const places = new WeakMap();
+  let nodes = []; // by passage and index
   let selected = null;
   let tabStop = null;
   let hoverTimer = 0;
 
-  const indexOf = (target) => nodes.indexOf(target.closest(".token"));
+  const placeOf = (target) => places.get(target.closest(".token"));
 
-  /** The whole passage is one stop for Tab. */
+  /** The whole text is one stop for Tab. */
   function moveTabStop(node) {
     if (tabStop) tabStop.tabIndex = -1;
     tabStop = node;
-    node.tabIndex = 0;
+    if (node) node.tabIndex = 0;
+  }
+
+  function tokenNodes({ tokens }, passage) {
+    return spell(tokens).map((text, index) => {
+      const token = tokens[index];
+      if (drawn.get(token)?.text !== text) drawn.set(token, { text, node: tokenNode(token, text) });
+      const { node } = drawn.get(token);
+      if (!places.has(node)) places.set(node, { passage, index });
+      return node;
+    });
+  }
+
+  function blockNode({ kind, heading = "", text = "", passage, start, end }, at) {
+    const old = list.children[at];
+    const isSame = old?.dataset.kind === kind && old.dataset.heading === heading && old.firstChild.textContent === text;
+    const node = isSame ? old : emptyBlock(kind, heading, text, passage !== undefined);
+    if (passage !== undefined) setChildren(node.lastChild, nodes[passage].slice(start, end));
+    return node;
   }
 
   list.addEventListener("pointermove", ({ target }) => {
     clearTimeout(hoverTimer);
-    const index = indexOf(target);
-    if (index >= 0 && nodes[index] !== selected) hoverTimer = setTimeout(onSelect, HOVER_MS, index);
+    if (placeOf(target)) hoverTimer = setTimeout(choose.point, HOVER_MS, placeOf(target));
   });
-  list.addEventListener("pointerleave", () => {
-    clearTimeout(hoverTimer);
-    const focused = indexOf(document.activeElement);
-    if (focused >= 0 && nodes[focused] !== selected) onSelect(focused);
-  });
-  list.addEventListener("focusin", ({ target }) => onSelect(indexOf(target)));
+  list.addEventListener("pointerleave", () => clearTimeout(hoverTimer));
+  list.addEventListener("click", ({ target }) => placeOf(target) && choose.pin(placeOf(target)));
+  // Not on a pointer's press, which may begin to select text.
+  list.addEventListener("focusin", ({ target }) => target.matches(":focus-visible") && choose.pin(placeOf(target)));
   list.addEventListener("keydown", (event) => {
-    const next = !event.altKey && !event.metaKey && neighbour(nodes, indexOf(event.target), event.key);
+    const all = nodes.flat();
+    const next = !event.altKey && !event.metaKey && neighbour(all, all.indexOf(event.target), event.key);
     if (!next) return;
     event.preventDefault();
     next.focus();
+    choose.pin(placeOf(next));
   });
-  legend.append(element("li", {}, "Probability"), ...legendItems());
 
   return {
-    reset(next) {
-      clearTimeout(hoverTimer);
-      [passage, spell, nodes, tabStop] = [next, speller(), [], null];
-      welcome.hidden = passage !== null;
-      turns.replaceChildren(...(passage?.turns ?? []).map(turnNode));
-      lead.textContent = passage?.lead ?? "";
-      list.replaceChildren();
-      scroller.scrollTop = passage?.ending === "scored" ? 0 : scroller.scrollHeight;
-    },
-
-    /** Shows the tokens that have come since the last call. */
-    extend() {
-      if (!passage) return;
+    /** The view follows new tokens if it is at the end, unless it has to `stay`. */
+    draw(passages, isNew, stay) {
+      if (isNew) clearTimeout(hoverTimer);
       const atEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 8;
-      for (const token of passage.tokens.slice(nodes.length)) nodes.push(list.appendChild(tokenNode(token, spell)));
-      if (!tabStop && nodes.length) moveTabStop(nodes[0]);
-      if (atEnd && passage.ending !== "scored") scroller.scrollTop = scroller.scrollHeight;
+      nodes = passages.map(tokenNodes);
+      setChildren(list, blocksOf(passages).map(blockNode));
+      welcome.hidden = passages.length > 0;
+      if (!tabStop?.isConnected) moveTabStop(nodes.at(-1)?.[0]);
+      if (isNew && passages[0]?.tokens[0]?.source.typed) scroller.scrollTop = 0;
+      else if (isNew || (atEnd && !stay)) scroller.scrollTop = scroller.scrollHeight;
     },
 
-    select(index) {
+    select(place) {
+      const node = place && nodes[place.passage][place.index];
+      if (node === selected) return;
       if (selected) selected.ariaSelected = "false";
-      selected = nodes[index] ?? null;
-      if (!selected) return;
-      selected.ariaSelected = "true";
-      moveTabStop(selected);
-      keepInView(scroller, selected);
+      selected = node;
+      if (!node) return;
+      node.ariaSelected = "true";
+      moveTabStop(node);
     },
 
-    markPicked: (index) => nodes[index].classList.add("picked"),
+    /** Scrolls the text to the selected token. With `page` the page too, if the inspector would cover the token. */
+    reveal(page) {
+      if (!selected) return;
+      const [frame, box] = [scroller, selected].map((each) => each.getBoundingClientRect());
+      if (box.bottom <= frame.top || box.top >= frame.bottom) scroller.scrollTop += box.top - frame.top - frame.height / 2;
+      if (page) uncover(selected, scroller.closest(".explorer").querySelector(".inspector"));
+    },
+
     focus: () => selected?.focus(),
   };
 }
 
-function tokenNode({ label, logprob, picked }, spell) {
-  const text = spell(label);
-  const pieces = marked(text);
-  if (isBytes(label) && /^ ?$/.test(text)) pieces.push({ mark: "…", text: "" }); // its character is still to come
-  const content = pieces.map(({ mark, text }) => (mark ? element("span", { dataset: { mark } }, text) : text));
-  const node = element("span", { className: "token", role: "option", tabIndex: -1 }, ...content);
-  if (logprob !== null) node.dataset.surprise = surprise(logprob);
-  node.classList.toggle("special", looksSpecial(label));
-  node.classList.toggle("picked", picked === true);
+function emptyBlock(kind, heading, text, hasTokens) {
+  const node = element("div", { className: "block", dataset: { kind, heading } }, element("span", { className: "said" }, text));
+  const listbox = { role: "listbox", ariaOrientation: "horizontal", ariaLabel: heading || "Tokens" };
+  if (hasTokens) node.append(element("span", listbox));
   return node;
 }
 
-const turnNode = ({ role, content }) => element("p", { className: "turn", dir: "auto", dataset: { role } }, content);
-
-function legendItems() {
-  const names = [...SURPRISE_BOUNDS.map((bound) => `≥${100 * bound}%`), `<${100 * SURPRISE_BOUNDS.at(-1)}%`];
-  return names.map((name, level) => element("li", { dataset: { surprise: level } }, name));
+function tokenNode(token, text) {
+  const content = marked(text).map(({ mark, text }) => (mark ? element("span", { dataset: { mark } }, text) : text));
+  const node = element("span", { className: "token", role: "option", tabIndex: -1 }, ...content);
+  const level = levelOf(token);
+  if (level) node.dataset.level = level;
+  node.classList.toggle("special", looksSpecial(token.label));
+  node.classList.toggle("picked", token.picked === true);
+  return node;
 }
 
-/** Unlike scrollIntoView, this leaves the page itself where it is. */
-function keepInView(scroller, node) {
-  const [frame, box] = [scroller, node].map((each) => each.getBoundingClientRect());
-  if (box.bottom <= frame.top || box.top >= frame.bottom) scroller.scrollTop += box.top - frame.top - frame.height / 2;
+/** On a narrow screen the inspector lies over the foot of the page. */
+function uncover(node, cover) {
+  if (getComputedStyle(cover).position !== "fixed") return;
+  const { bottom, height } = node.getBoundingClientRect();
+  scrollBy(0, Math.max(0, bottom + height - cover.getBoundingClientRect().top));
 }
 
 function neighbour(nodes, index, key) {

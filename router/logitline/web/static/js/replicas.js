@@ -1,14 +1,14 @@
 // The live view of the replicas and their load.
 
 import { element, partsOf } from "./dom.js";
-import { bar, bars, figureList, figures, showError, spread } from "./widgets.js";
+import { onServer } from "./server.js";
+import { bar, bars, figureList, figures, note, showError, spread } from "./widgets.js";
 
-/** Gives the function that takes each poll's {status} or {error}. */
 export function mountReplicas(section) {
   const parts = partsOf(section);
   let shown = "";
 
-  return ({ status, error }) => {
+  onServer(({ status, error }) => {
     const problem = status?.config_problem ? `The last edit of the config was not taken: ${status.config_problem}` : "";
     showError(parts.error, error?.message ?? problem);
     // Drawing again would undo the reader's selection.
@@ -17,21 +17,22 @@ export function mountReplicas(section) {
     shown = snapshot;
     parts.figures.replaceChildren(...(status ? fleetFigures(status) : []));
     parts.replicas.replaceChildren(...(status?.replicas ?? []).map(replicaCard));
-  };
+  });
 }
 
-function fleetFigures({ replicas, open_requests, queued_requests, queued_tokens, weight_version }) {
+function fleetFigures({ replicas, open_requests, queued_requests, queued_tokens, weight_version, adapters }) {
   return figures({
     Serving: `${replicas.filter((replica) => replica.state === "serving").length} of ${replicas.length}`,
     "Open requests": open_requests,
     "Queued requests": queued_requests,
     "Queued tokens": queued_tokens,
     "Weight version": weight_version,
+    Adapters: adapters.map(({ name }) => name).join(", "),
   });
 }
 
 function replicaCard(replica) {
-  const { name, state, problem } = replica;
+  const { name, state, problem, warning } = replica;
   const meter = (label, used, total) => bar({ label, share: used / total, value: `${used} of ${total}` });
   const meters = [meter("Slots in use", replica.running, replica.slots || 1)];
   if (replica.pages_total) meters.push(meter("KV pages in use", replica.pages_used, replica.pages_total));
@@ -50,6 +51,7 @@ function replicaCard(replica) {
       Fingerprint: replica.fingerprint,
     }),
   );
+  if (warning) card.append(note(warning));
   if (problem) card.append(element("p", { className: state === "serving" ? "note" : "error" }, `Last lost: ${problem}`));
   return card;
 }

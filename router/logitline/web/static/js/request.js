@@ -1,24 +1,23 @@
-// The panel that shows the last request as curl or Python.
+// The panel that shows a run's requests as curl or Python.
 
 import { apiKey, urlOf } from "./api.js";
-import { fromTemplate, partsOf } from "./dom.js";
+import { fromTemplate, partsOf, setText } from "./dom.js";
 import * as snippets from "./snippets.js";
 
 const COPIED_MS = 1500;
 
-/** Gives a function that shows a request, or hides the panel if there is none. */
+/** Gives a function that shows requests, or hides the panel if there are none. */
 export function mountRequest(panel) {
   panel.append(fromTemplate("request"));
   const parts = partsOf(panel);
-  let request = null;
+  let requests = [];
   let language = "curl";
 
   function show(next) {
-    request = next;
-    panel.hidden = !request;
-    if (!request) return;
-    const code = snippets[language](urlOf(request.path), request.body, apiKey() !== null);
-    if (parts.code.textContent !== code) parts.code.textContent = code;
+    requests = next;
+    panel.hidden = !requests.length;
+    const programs = requests.map(({ path, body }) => snippets[language](urlOf(path), body, apiKey() !== null));
+    setText(parts.code, programs.join("\n\n"));
   }
 
   const languages = Object.keys(snippets);
@@ -26,7 +25,7 @@ export function mountRequest(panel) {
     parts[name].addEventListener("click", () => {
       language = name;
       for (const other of languages) parts[other].ariaPressed = String(other === name);
-      show(request);
+      show(requests);
     });
   }
 

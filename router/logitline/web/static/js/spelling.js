@@ -3,31 +3,38 @@
 const BYTES = /^bytes:((?:\\x[0-9a-f]{2})+)$/;
 const NO_TEXT = /^token_id:\d+$/;
 // The API does not say which tokens are special, so this goes by their usual spelling. It only chooses a style.
-const SPECIAL = /^(<[|｜].+[|｜]>|<\/?(s|unk|pad|think)>|\[\/?[A-Z_]{3,}\])$/;
-const SHAPELESS = /([\p{Cc}\p{Cf}\p{Zl}\p{Zp}\p{Variation_Selector}])/u;
+const SPECIAL = /^(<[|｜].+[|｜]>|<\/?(s|unk|pad|think|tool_call)>|\[\/?[A-Z_]{3,}\])$/;
+const SHAPELESS = /[\p{Cc}\p{Cf}\p{Zl}\p{Zp}\p{Variation_Selector}]/u;
 const MARKS = { "\n": "↵", "\t": "→", "\r": "CR" };
+const GRAPHEMES = new Intl.Segmenter();
+const ENCODER = new TextEncoder();
 
 export const looksSpecial = (label) => SPECIAL.test(label) || NO_TEXT.test(label);
 
 export const isBytes = (label) => BYTES.test(label);
 
-/** Gives a function from each label in turn to the text that it adds. A character goes to its last token. */
-export function speller() {
+/** The text that each token adds. What reads as one character, such as a joined emoji, goes whole to its last token. */
+export function spell(tokens) {
   const decoder = new TextDecoder("utf-8", { ignoreBOM: true });
-  return (label) => decoder.decode(bytesOf(label), { stream: true });
+  const pieces = tokens.map(({ label }) => decoder.decode(bytesOf(label), { stream: true }));
+  const text = pieces.join("");
+  const characters = GRAPHEMES.segment(text);
+  let [start, end] = [0, 0];
+  return pieces.map((piece) => {
+    end += piece.length;
+    const mayBeJoined = end < text.length && !/^[ -~]{2}$/.test(text.slice(end - 1, end + 1));
+    const from = start;
+    start = mayBeJoined ? characters.containing(end).index : end;
+    return text.slice(from, start);
+  });
 }
 
-export function textOf(tokens) {
-  const spell = speller();
-  return tokens.map((token) => spell(token.label)).join("");
-}
-
-/** Splits a text into {text} and, for characters without a shape, {mark, text}. Of those, only layout is kept. */
+/** Splits a text into {text} and, for what has no shape, {mark, text}. A joiner within an emoji has the emoji's shape. */
 export function marked(text) {
-  return text.split(SHAPELESS).flatMap((part, index) => {
-    if (index % 2 === 0) return part ? [{ text: part }] : [];
-    const mark = MARKS[part] ?? `U+${hex(part.codePointAt(0), 4)}`;
-    return [{ mark, text: "\n\t".includes(part) ? part : "" }];
+  if (!SHAPELESS.test(text)) return text ? [{ text }] : [];
+  return Array.from(GRAPHEMES.segment(text)).flatMap(({ segment }) => {
+    const points = [...segment];
+    return points.every((point) => SHAPELESS.test(point)) ? points.map((text) => ({ mark: markOf(text), text })) : { text: segment };
   });
 }
 
@@ -42,8 +49,10 @@ export function nameOf(label) {
 
 function bytesOf(label) {
   const escapes = BYTES.exec(label)?.[1];
-  if (!escapes) return new TextEncoder().encode(label);
+  if (!escapes) return ENCODER.encode(label);
   return Uint8Array.from(escapes.split("\\x").slice(1), (digits) => parseInt(digits, 16));
 }
+
+const markOf = (point) => MARKS[point] ?? `U+${hex(point.codePointAt(0), 4)}`;
 
 const hex = (value, width) => value.toString(16).toUpperCase().padStart(width, "0");

@@ -2,6 +2,24 @@
 
 import { element } from "./dom.js";
 
+const LABELS = new Map(
+  Object.entries({
+    model: "Model",
+    prompt: "Text",
+    messages: "Messages",
+    input: "Input",
+    questions: "Questions",
+    tools: "Tools",
+    reasoning_effort: "Reasoning",
+    max_tokens: "Max tokens",
+    temperature: "Temperature",
+    top_p: "Top-p",
+    seed: "Seed",
+    logprobs: "Alternatives",
+    top_logprobs: "Alternatives",
+  }),
+);
+
 export const note = (text) => element("p", { className: "note" }, text);
 
 export const spread = (...children) => element("div", { className: "spread" }, ...children);
@@ -34,47 +52,16 @@ export function percent(share) {
   return `${(100 * share).toFixed(share < 0.01 ? 2 : 1)}%`;
 }
 
-/** An empty message hides the box. The server puts field names between backticks. */
+export const signed = (value, digits) => `${value > 0 ? "+" : ""}${value.toFixed(digits)}`;
+
+/** Of a model, without its owner or its folders. */
+export const shortName = (name) => name.split("/").findLast(Boolean) ?? name;
+
+/** Without a message, the box is hidden. The server puts names between backticks, and those of fields become their labels. */
 export function showError(box, message = "") {
   if (box.dataset.message === message) return; // or a screen reader would repeat it
   box.dataset.message = message;
   box.hidden = !message;
-  box.replaceChildren(...message.split("`").map((text, index) => (index % 2 ? element("code", {}, text) : text)));
-}
-
-/** Runs one task at a time: a new one, or `stop`, aborts the one before. Failures go to `errorBox`. */
-export function taskRunner(errorBox, onChange) {
-  let running = null;
-  return {
-    get busy() {
-      return running !== null;
-    },
-    stop: () => running?.abort(),
-    async run(task) {
-      running?.abort();
-      const own = (running = new AbortController());
-      showError(errorBox);
-      onChange();
-      try {
-        await task(own.signal);
-      } catch (error) {
-        if (!own.signal.aborted) {
-          showError(errorBox, error.message);
-          errorBox.scrollIntoView({ block: "nearest" });
-        }
-      }
-      if (running === own) running = null;
-      onChange();
-    },
-  };
-}
-
-/** Ctrl+Enter submits from a text area. With `plainEnter` so does Enter, and Shift+Enter breaks the line. */
-export function submitByKey(form, plainEnter = false) {
-  form.elements.text.addEventListener("keydown", (event) => {
-    const wanted = event.ctrlKey || event.metaKey || (plainEnter && !event.shiftKey);
-    if (event.key !== "Enter" || event.isComposing || !wanted) return;
-    event.preventDefault();
-    form.requestSubmit();
-  });
+  const quoted = (name) => LABELS.get(name) ?? element("code", {}, name);
+  box.replaceChildren(...message.split("`").map((text, index) => (index % 2 ? quoted(text) : text)));
 }

@@ -1,0 +1,188 @@
+"""The page follows the server: its key, its state, its address and its model."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+from playwright.sync_api import expect
+
+from logitline_protocol.fake import FINGERPRINT, loaded_fingerprint
+from tests.e2e.page.oracle import complete, total
+from tests.support.api import running_api
+from tests.support.proxy import proxy_to
+from tests.support.server import fake_engines, serve, wait_for
+from tests.support.training import write_adapter
+
+KEY = "open-sesame"
+GPT2 = "openai-community/gpt2"
+
+
+@pytest.fixture(scope="module")
+def gpt2():
+    with running_api(fake_engines("--vocab", 50_257, "--step-delay", 0.02), model=GPT2) as gpt2:
+        yield gpt2
+
+
+def test_the_files_need_no_key_and_come_with_a_strict_policy(server):
+    with server.configured(api_key=KEY):
+        policy = server.send("/").headers["Content-Security-Policy"]
+        paths = ["/static/js/main.js", "/static/js/", "/static/../__init__.py"]
+        assert [server.send(path).status for path in paths] == [200, 404, 404]
+    assert "default-src 'none'" in policy and "unsafe" not in policy
+
+
+def test_the_key_box_comes_and_goes_with_the_servers_key_and_steals_no_typing(tab, server):
+    box = tab.page.get_by_label("API key")
+    with server.configured(api_key=KEY):
+        tab.open(server.url)
+        expect(box).to_be_focused()
+        tab.run("Once", max_tokens=2, seed=1)
+        expect(tab.error).to_contain_text("API key")
+        tab.enter_key("wrong")
+        expect(tab.page.get_by_text("refused that API key")).to_be_visible()
+        tab.enter_key(KEY)
+        expect(tab.error).to_be_hidden()
+        tab.reload()
+        tab.press("Generate")
+        expect(tab.tokens).to_have_count(2)
+        expect(box).to_be_hidden()
+        tab.field("text").focus()
+    with server.configured(api_key="another"):
+        expect(box).to_be_visible()
+        expect(tab.field("text")).to_be_focused()
+    expect(box).to_be_hidden()
+    expect(tab.header).to_contain_text("serving")
+
+
+def test_the_code_repeats_the_request_without_holding_the_key(tab, server):
+    with server.configured(api_key=KEY):
+        tab.open(server.url, "Chat").enter_key(KEY)
+        tab.run("""<b>it's</b> "$HOME" `id` \\n\n😀""", max_tokens=3)
+        tab.view.get_by_text("This request as code").click()
+        for language, interpreter in [("curl", "sh"), ("Python", sys.executable)]:
+            tab.press(language)
+            tab.part("copy").click()
+            code = tab.part("code").text_content()
+            wait_for(lambda code=code: tab.page.evaluate("navigator.clipboard.readText()") == code)
+            assert KEY not in code
+            printed = subprocess.check_output(
+                [interpreter, "-c", code], env=os.environ | {"LOGITLINE_API_KEY": KEY}
+            )
+            entries = json.loads(printed)["choices"][0]["logprobs"]["content"]
+            assert total(entry["logprob"] for entry in entries) == tab.figure("Total logprob").inner_text()
+
+
+def test_tokens_stream_in_while_the_replicas_show_the_load_and_stop_frees_it(tab, slow):
+    tab.open(slow.url).start("Once", max_tokens=8000, seed=1)
+    expect(tab.tokens.nth(3)).to_be_visible()
+    tab.go("Replicas")
+    expect(tab.figure("Serving")).to_have_text("2 of 2")
+    expect(tab.view.get_by_role("article").filter(has_text="1 of 4")).to_have_count(1)
+    tab.go("Generate")
+    tab.press("Stop")
+    expect(tab.status).to_have_text("You stopped it")
+    expect(tab.error).to_be_hidden()
+    tab.go("Replicas")
+    expect(tab.figure("In flight")).to_have_text(["0", "0"])
+
+
+def test_an_error_in_mid_stream_keeps_the_tokens_and_names_the_cause(tab, slow):
+    tab.open(slow.url).start("Once", max_tokens=8000, seed=1)
+    expect(tab.tokens.nth(3)).to_be_visible()
+    (busy,) = (replica for replica in slow.ok("/status")["replicas"] if replica["in_flight"])
+    os.kill(busy["pid"], signal.SIGKILL)  # these engines do not declare `exact`, so the reply cannot resume
+    expect(tab.error).to_contain_text("replica")
+    tab.reload()
+    expect(tab.status).to_have_text("It broke off")
+    expect(tab.part("cause")).to_contain_text("replica")
+    assert tab.tokens.count() > 3
+    tab.go("Replicas")
+    expect(tab.view.get_by_text("Last lost")).to_be_visible()
+    expect(tab.figure("Serving")).to_have_text("2 of 2")
+
+
+def test_a_paused_server_is_named_and_its_reply_comes_at_the_resume(tab, server):
+    with server.paused():
+        tab.open(server.url).start("Once", max_tokens=3, seed=1)
+        expect(tab.header).to_contain_text("paused")
+        expect(tab.status).to_have_text("The server is paused")
+        server.wait_for_requests(1)
+    expect(tab.status).to_have_text("Reached max tokens")
+    expect(tab.tokens).to_have_count(3)
+    expect(tab.header).to_contain_text("serving")
+
+
+def test_a_broken_config_is_shown_until_an_edit_brings_other_weights_under_the_same_name(tab):
+    config = {"model": GPT2, "replicas": [fake_engines("--vocab", 50_257)]}
+    with serve(config) as server:
+        tab.open(server.url).run("Once", max_tokens=1, seed=1)
+        tab.go("Replicas")
+        server.write_config(config | {"pause_mod": "keep"})
+        expect(tab.error).to_contain_text("not taken")
+        expect(tab.error).to_contain_text("pause_mod")
+        expect(tab.figure("Serving")).to_have_text("1 of 1")
+        server.write_config(config | {"replicas": [fake_engines("--vocab", 50_257, "--fingerprint", "beef")]})
+        expect(tab.error).to_be_hidden()
+        expect(tab.figure("Fingerprint")).to_have_text(["beef"])
+        tab.go("Generate")
+        tab.press("More")
+        expect(tab.error).to_contain_text("model has changed")
+
+
+def test_the_picker_follows_the_adapters(tab, server, tmp_path):
+    options = tab.open(server.url).field("model").locator("option")
+    server.ok("/v1/load_lora_adapter", {"lora_name": "judge", "lora_path": write_adapter(tmp_path, "judge")})
+    try:
+        expect(options).to_have_text(["base", "poet", "judge"])
+        tab.field("model").select_option("judge")
+        tab.run("Once", max_tokens=3, seed=1)
+        logprobs = complete(server, "Once", max_tokens=3, seed=1, model="judge")["logprobs"]["token_logprobs"]
+        expect(tab.figure("Total logprob")).to_have_text(total(logprobs))
+    finally:
+        server.ok("/v1/unload_lora_adapter", {"lora_name": "judge"})
+    expect(options).to_have_text(["base", "poet", "judge (not loaded)"])
+    tab.press("More")
+    expect(tab.error).to_contain_text("Model: this server has")
+
+
+def test_under_a_prefix_the_page_outlives_its_server_and_keeps_old_ids_from_a_new_model(tab, server, gpt2):
+    with proxy_to(server) as proxy:
+        tab.open(proxy.url).run("Once", max_tokens=3, seed=1)
+        text = tab.text()
+        assert f"'{proxy.url}/v1/completions'" in tab.part("code").text_content()
+        proxy.upstream = None
+        tab.press("More")
+        expect(tab.error).to_contain_text("The server does not answer")
+        expect(tab.header).to_contain_text("unreachable")
+        proxy.upstream = gpt2
+        expect(tab.error).to_be_hidden()
+        expect(tab.header).to_contain_text("gpt2")
+        expect(tab.field("model").locator("option")).to_have_text(["gpt2"])
+
+        for go_on in lambda: tab.press("More"), lambda: tab.pick(1, 2):
+            go_on()
+            expect(tab.error).to_contain_text("model has changed")
+        assert (len(tab.posted), tab.text()) == (1, text)
+        expect(tab.part("summary")).to_contain_text("Written by base")
+        tab.press("Generate")
+        expect(tab.part("summary")).to_contain_text("Written by gpt2")
+        tab.go("Chat")
+        tab.press("Send")
+        expect(tab.error).to_have_text(
+            "This model has no chat template, so it cannot chat. Use Generate instead."
+        )
+        tab.go("Compare")
+        expect(tab.part("alone")).to_be_visible()
+
+
+def test_weights_that_change_in_mid_reply_get_a_row_of_their_own(tab, gpt2, tmp_path):
+    tab.open(gpt2.url).start("Once", max_tokens=8000, seed=1)
+    expect(tab.tokens.first).to_be_visible()
+    gpt2.ok("/update_weights_from_disk", {"model_path": str(tmp_path), "keep_requests": True})
+    expect(tab.tokens.nth(tab.tokens.count() + 20)).to_be_visible()
+    gpt2.ok("/abort_request", {"abort_all": True})
+    expect(tab.status).to_have_text("The server aborted it")
+    expect(tab.figure("Fingerprint")).to_have_text([FINGERPRINT, loaded_fingerprint(str(tmp_path))])
