@@ -21,7 +21,6 @@ FIRST_FILES = [
     "tests/worker/test_exactness.py",
     "tests/worker/backends/cuda/test_compilation.py",
     "tests/e2e/test_install.py",
-    "tests/e2e/test_page.py",
     "tests/e2e/test_chaos.py",
     "tests/e2e/test_router_process.py",
     "tests/e2e/test_real_failover.py",
