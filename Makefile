@@ -43,7 +43,7 @@ test-models: .venv/installed-dev
 	$(BIN)/pytest tests/e2e/real_weights.py tests/e2e/real_gguf.py tests/worker/models/real_adapters.py tests/worker/backends/instruction_sets.py --capture no $(ARGS)
 
 test-groups: .venv/installed-dev
-	$(BIN)/pytest tests/worker/backends/group/every_family.py tests/e2e/real_groups.py $(ARGS)
+	$(BIN)/pytest tests/worker/backends/group/every_family.py tests/worker/backends/cuda/ranks.py tests/e2e/real_groups.py $(ARGS)
 
 test-clients: test-sdks test-trainers
 

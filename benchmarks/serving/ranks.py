@@ -36,7 +36,7 @@ def measure(model, size, rounds):
     return (replica["fingerprint"], reply["choices"]), rates, sizes
 
 
-def main(model: str, size: int = 2, rounds: int = 3):
+def main(model: str, size: int = 2, rounds: int = 2):
     (bits, rates, sizes), (split_bits, split_rates, split_sizes) = (
         measure(model, ranks, rounds) for ranks in (1, size)
     )

@@ -9,7 +9,7 @@ from typing import cast
 
 from logitline_protocol.engine import LoadError
 from logitline_worker.backends.group import messages
-from logitline_worker.backends.group.collectives import connect, dial_store
+from logitline_worker.backends.group.collectives import Seat, connect
 from logitline_worker.backends.group.link import Link, Lose, framed
 from logitline_worker.backends.group.rank import Rank
 from logitline_worker.backends.interface import Backend
@@ -38,9 +38,8 @@ class Follower:
             link.inbox.get()  # rank 0 reports it
             return
         link.send(framed(messages.Answer(text=backend.identity)))
-        peers = connect(
-            dial_store(link.other_host, opening.store_port, size), rank, size, link.own_host, self._lose
-        )
+        seat = Seat.other(link.other_host, opening.store_port, rank, size, link.own_host)
+        peers = connect(seat, backend, self._lose)
         self._rank = Rank(backend, peers)
         while not isinstance(message := link.inbox.get(), messages.Leave):
             if isinstance(message, messages.Watch):

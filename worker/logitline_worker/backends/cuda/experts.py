@@ -8,6 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
+from logitline_worker.backends.cuda.gather import record_columns
 from logitline_worker.backends.cuda.launch import Launch, strided
 from logitline_worker.backends.cuda.matmul import Copies, CudaMatrix
 from logitline_worker.backends.cuda.pointwise import add_by_blocks, operand, own_block
@@ -134,12 +135,13 @@ def record_experts(space: Workspace, op: Mixture, out: Value) -> None:
     space.program.add(lambda size: Launch(_order, (experts,), **ordering, CHOSEN=chosen))
 
     inner = space.scratch("inner", chosen, gates, dtype=holdings.dtype).flatten(0, 1)
+    own = space.scratch("inner", chosen, op.up.shape[1] // 2, dtype=holdings.dtype).flatten(0, 1)
     results = space.scratch("results", chosen, out.width).flatten(0, 1)
     up = CudaMatrix(holdings.matrix(op.up), holdings.constant(op.up_bias), op.activation, gated=True)
     down = CudaMatrix(holdings.matrix(op.down), holdings.constant(op.down_bias))
     down_site = op.site + experts if op.layers else op.site
-    record_product(
-        space, op.site, operand(space, op.x), up, inner, copies=Copies(route, order, counts, chosen)
-    )
+    record_product(space, op.site, operand(space, op.x), up, own, copies=Copies(route, order, counts, chosen))
+    if op.gates:  # without which `own` is `inner`
+        record_columns(space, op.gates, own, inner, chosen)
     record_product(space, down_site, inner, down, results, copies=Copies(route, order, counts, 1))
     add_by_blocks(space, _mix, space[out], **strided(route=route), results=results, CHOSEN=chosen)

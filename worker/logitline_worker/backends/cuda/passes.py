@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from logitline_worker.backends.fusion import AttendHeads, Lookup, Matmul, Mixture, StoreHeads
+from logitline_worker.backends.group.ops import Gather
 from logitline_worker.backends.passes import Layout, Passes, refuse_ragged, split
 from logitline_worker.graph.values import Add, Graph, Node
 
@@ -37,5 +38,7 @@ def value_types(nodes: Sequence[Node], dtype: torch.dtype) -> dict[int, torch.dt
             summed |= {op.x.base, out.base}
         elif isinstance(op, Lookup | Matmul) and op.onto:
             summed |= {op.onto.base, out.base}
-    rounded = multiplied - summed
-    return {out.base: dtype if out.base in rounded else torch.float32 for _, out in nodes}
+    # A rank's part and the gathered whole are one value, and have the type that it has on one device.
+    same = {out.base: op.x.base if isinstance(op, Gather) else out.base for op, out in nodes}
+    rounded = set(map(same.get, multiplied)) - set(map(same.get, summed))
+    return {base: dtype if value in rounded else torch.float32 for base, value in same.items()}

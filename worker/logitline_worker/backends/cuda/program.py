@@ -7,7 +7,7 @@ rows, and the kernels leave out those that a run does not have.
 from collections.abc import Callable, Sequence
 
 from logitline_worker.backends.cuda.device import Device, Work
-from logitline_worker.backends.cuda.launch import Launch, by_rows
+from logitline_worker.backends.cuda.launch import by_rows
 from logitline_worker.backends.cuda.rows import Rows
 from logitline_worker.backends.interface import Span
 
@@ -16,12 +16,12 @@ class CudaProgram:
     def __init__(self, device: Device, capacity: int, tile_rows: int) -> None:
         self.rows, self._device = Rows(capacity, tile_rows, device.place), device
         self._sizes = [1 << power for power in range((capacity - 1).bit_length())] + [capacity]
-        self._launches: dict[tuple[int, bool], list[Launch]] = {
+        self._launches: dict[tuple[int, bool], list[Work]] = {
             (size, adapted): [] for size in self._sizes for adapted in (False, True)
         }
         self._graphs: dict[tuple[int, bool], Work] = {}
 
-    def add(self, launch_for: Callable[[int], Launch | None], *, adapted: bool | None = None) -> None:
+    def add(self, launch_for: Callable[[int], Work | None], *, adapted: bool | None = None) -> None:
         """To the runs that have adapters, to those that have none, or to both."""
         for size in self._sizes:
             if launch := launch_for(size):

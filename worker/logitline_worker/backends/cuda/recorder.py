@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from logitline_worker.backends.cuda import attending, experts, recurrences, rowwise
+from logitline_worker.backends.cuda import attending, experts, gather, recurrences, rowwise
 from logitline_worker.backends.cuda.holdings import Holdings
 from logitline_worker.backends.cuda.launch import strided
 from logitline_worker.backends.cuda.matmul import CudaMatrix
@@ -14,6 +14,7 @@ from logitline_worker.backends.cuda.products import record_product
 from logitline_worker.backends.cuda.rows import POSITION, TOKEN
 from logitline_worker.backends.cuda.workspace import Workspace
 from logitline_worker.backends.fusion import AttendHeads, Lookup, Matmul, Mixture, StoreHeads
+from logitline_worker.backends.group.ops import Gather
 from logitline_worker.graph import ops
 from logitline_worker.graph.values import Add, Multiply, Node, Op, Scale, Value
 
@@ -43,6 +44,8 @@ def _record_lookup(space: Workspace, op: Lookup, out: Value) -> None:
         1,
         out.width,
         table=space.holdings.matrix(op.table),
+        first=op.first,
+        entries=op.table.shape[0],
         **strided(out=space[out], onto=space[op.onto]),
         FIELD=TOKEN if op.by == "token" else POSITION,
     )
@@ -80,4 +83,5 @@ RECORDERS: dict[type[Op], Callable[[Workspace, Any, Value], None]] = {
     Mixture: experts.record_experts,
     ops.Convolve: recurrences.record_convolution,
     ops.DeltaRule: recurrences.record_delta_rule,
+    Gather: gather.record_gather,
 }

@@ -45,6 +45,7 @@ def carry_of(rows: tl.tensor, span: tl.tensor) -> tuple[tl.tensor, ...]:
 class Rows:
     def __init__(self, capacity: int, tile_rows: int, place: torch.device) -> None:
         self.numbers = torch.zeros(_HEADER.value + capacity * _RECORD.value, dtype=torch.int64, device=place)
+        self.tokens = self.numbers[_HEADER.value + TOKEN.value :: _RECORD.value]
         self.tile_rows = tile_rows
         self.latents_a_rank = 0  # the most that a row has at any site
         self.is_adapted = False

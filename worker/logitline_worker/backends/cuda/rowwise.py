@@ -28,6 +28,8 @@ def inverse_rms(x: tl.tensor, epsilon: tl.tensor, WIDTH: tl.constexpr) -> tl.ten
 def embed(
     rows: tl.tensor,
     table: tl.tensor,
+    first: tl.tensor,
+    entries: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
     onto: tl.tensor,
@@ -38,7 +40,8 @@ def embed(
     COLUMNS: tl.constexpr,
 ) -> None:
     row, column, live = own_tile(tl.load(rows + ROW_COUNT), WIDTH, ROWS, COLUMNS)
-    values = tl.load(table + field(rows, row, FIELD) * WIDTH + column, mask=live).to(tl.float32)
+    entry = tl.minimum(tl.maximum(field(rows, row, FIELD) - first, 0), entries - 1)
+    values = tl.load(table + entry * WIDTH + column, mask=live).to(tl.float32)
     if onto is not None:
         values += tl.load(onto + row * onto_stride + column, mask=live)
     tl.store(out + row * out_stride + column, values, mask=live)

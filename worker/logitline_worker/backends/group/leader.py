@@ -13,7 +13,7 @@ from torch import Tensor
 
 from logitline_protocol.engine import LoadError
 from logitline_worker.backends.group import messages
-from logitline_worker.backends.group.collectives import connect, host_store
+from logitline_worker.backends.group.collectives import Seat, connect
 from logitline_worker.backends.group.link import Link, Lose, framed
 from logitline_worker.backends.group.meeting import Address, listen_at
 from logitline_worker.backends.group.rank import Rank, sent_delta, sent_span
@@ -36,16 +36,15 @@ class GroupBackend:
         self._numbers = itertools.count()
         # A finalizer may run while its thread is sending, so it only leaves word.
         self._dropped: SimpleQueue[int] = SimpleQueue()
-        host, size = links[0].own_host, len(links) + 1
-        server = listen_at(Address(host, 0))
-        port, store = server.getsockname()[1], host_store(server, size)
+        server = listen_at(Address(links[0].own_host, 0))
+        port, seat = server.getsockname()[1], Seat.first(server, len(links) + 1)
         _, answers = self._ask(messages.Open(model, port), lambda: None)
         for link, answer in zip(links, answers, strict=True):
             if answer.text != own.identity:
                 raise LoadError(
                     f"rank {link.rank} computes as {answer.text!a}, and rank 0 as {own.identity!a}"
                 )
-        self._peers = connect(store, 0, size, host, lose)
+        self._peers = connect(seat, own, lose)
         self.rank = Rank(own, self._peers)
 
     def __getattr__(self, name: str) -> Any:

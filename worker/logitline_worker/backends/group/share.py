@@ -122,16 +122,18 @@ class Share:
 
 
 def own_deltas(deltas: Sequence[Delta], outputs: Numbers | None) -> list[Delta]:
-    """What a site's deltas add to these of its outputs. None is all."""
+    """What a site's deltas add to these of its outputs. None is all.
+
+    One that adds to none of them stays beside the others, whose latents' places may decide an order of sums.
+    """
     if outputs is None:
         return list(deltas)
     own = []
     for delta in deltas:
         start, end = np.searchsorted(outputs, [delta.start, delta.start + len(delta.up)]).tolist()
-        if start < end:
-            up = delta.up[torch.from_numpy(outputs[start:end] - delta.start)]
-            own.append(delta._replace(start=start, up=up))
-    return own
+        up = delta.up[torch.from_numpy(outputs[start:end] - delta.start)]
+        own.append(delta._replace(start=start, up=up))
+    return own if any(len(delta.up) for delta in own) else []
 
 
 def _with_ups(gates: Numbers, width: int) -> Numbers:
