@@ -38,21 +38,23 @@ def wait_for(condition, seconds=60):
     return result
 
 
-def _psutil():
-    import psutil  # which the environments of tests/clients do without
-
-    return psutil
-
-
 def is_running(pid):
-    with contextlib.suppress(_psutil().NoSuchProcess):
-        return _psutil().Process(pid).status() != "zombie"
-    return False
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def children_of(pid):
     """Zombies included, since those are left over too."""
-    return [each.pid for each in _psutil().process_iter(["ppid"]) if each.info["ppid"] == pid]
+    return [each.pid for each in psutil.process_iter(["ppid"]) if each.info["ppid"] == pid]
+
+
+def libraries_of(pid):
+    """The files that it has mapped, as one text."""
+    if sys.platform == "darwin":
+        return subprocess.check_output(["lsof", "-Fn", "-p", str(pid)], text=True)
+    return "\n".join(each.path for each in psutil.Process(pid).memory_maps())
 
 
 def ranks_of(leader):
