@@ -20,28 +20,31 @@ def test_bfloat16_gives_a_reply_the_same_bits_in_any_company(cuda, tmp_path, fam
     assert_company_changes_no_bit(cuda("bfloat16"), write_tiny_model(tmp_path, family), 12)
 
 
-@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_5_text"])
-def test_forks_drafts_and_preemption_change_no_bit(cuda, tmp_path, family):
+@pytest.mark.parametrize(
+    ("family", "first"), [("gpt_oss", "sliding_attention"), ("qwen3_5_moe_text", "linear_attention")]
+)
+def test_forks_and_drafts_change_no_bit(cuda, tmp_path, family, first):
     """They go on from window pages or snapshots, and from the experts that others left in the cache."""
-    model, backend = (
-        write_tiny_model(tmp_path, family, num_hidden_layers=2, sliding_window=9),
-        cuda("float16"),
-    )
-    stem, asked = prompt(44), {"seed": 1, "logprobs": 1, "experts": 0}
+    layers = {"num_hidden_layers": 2, "layer_types": [first, "full_attention"], "sliding_window": 9}
+    model, backend = write_tiny_model(tmp_path, family, **layers), cuda("float16")
+    stem, asked = prompt(37), {"seed": 1, "logprobs": 1, "experts": 0}
     requests = [
         request(stem, 2, **asked),
-        request(stem[:37] + prompt(3, seed=1), 2, **asked),
-        request([9] * 29, 7, allowed=(9, 11), bias=((9, 5),), **asked),
+        request(stem + prompt(3, seed=1), 2, **asked),
+        request([9] * 9, 9, allowed=(9, 11), bias=((9, 9),), **asked),
     ]
-    plain = make_worker(model, backend, speculation=False)
-    expected = [alone(plain, begin) for begin in requests]
-    roomy = make_worker(model, backend)
-    found = run(roomy, requests, arrivals=[0, 4, 0])
-    assert found == expected and found[1].end.cached == 37
-    rivals = [request([8, *stem[:29]], 5, **asked), requests[2]]
-    cramped = make_worker(model, backend, kv_tokens=96, speculation=False)
-    assert run(cramped, rivals) == [alone(plain, rivals[0]), expected[2]]
-    assert cramped.status().preemptions or not cramped._runner.layout.windowed
+    plain, busy = make_worker(model, backend, speculation=False), make_worker(model, backend)
+    found = run(busy, requests, arrivals=[0, 3, 0])
+    assert found == [alone(plain, begin) for begin in requests]
+    assert found[1].end.cached == 37 and busy.status().steps < 9
+
+
+def test_preemption_changes_no_bit_of_a_windowed_mixture(cuda, tmp_path):
+    model = write_tiny_model(tmp_path, "gpt_oss", num_hidden_layers=2, sliding_window=9)
+    worker = make_worker(model, cuda("float16"), kv_tokens=96, speculation=False)
+    requests = [request(prompt(30, seed), 4, seed=1, logprobs=1, experts=0) for seed in range(2)]
+    assert run(worker, requests) == [alone(worker, begin) for begin in requests]
+    assert worker.status().preemptions
 
 
 def test_mxfp4_experts_follow_the_cpus(cuda, tmp_path):
@@ -52,8 +55,8 @@ def test_mxfp4_experts_follow_the_cpus(cuda, tmp_path):
 def test_an_adapter_that_overflows_fails_only_its_own_requests(cuda, tmp_path):
     model = write_tiny_model(tmp_path, "mixtral")
     worker = make_worker(model, cuda("float16"))
-    wild = attach(worker, write_adapter(tmp_path, model, strength=1e30))
-    tame = attach(worker, write_adapter(tmp_path, model, rank=2))
+    wild = attach(worker, write_adapter(tmp_path / "wild", model, strength=1e30))
+    tame = attach(worker, write_adapter(tmp_path / "tame", model, rank=2))
     requests = [request(prompt(3), 2, logprobs=1, adapter=each) for each in (wild, tame, "")]
     failed, *others = run(worker, requests)
     assert failed.reason == "numeric"

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from benchmarks.gpu import tiles as sweep
 from logitline_worker.backends.cuda import attending, matmul, tiles
 from logitline_worker.backends.cuda.attending import Scoring
 from logitline_worker.backends.cuda.tiles import AttentionTile, AttentionTiles
@@ -81,3 +82,19 @@ def test_an_attention_tile_that_gives_other_bits_is_not_used(cuda, monkeypatch):
     scoring = Scoring(kv_heads=1, group=2, width=16, scale=0.25, softcap=0, window=0, has_window_pages=False)
     found = attending.agreeing_attention(scoring, backend.dtype, backend.device.place)
     assert found == (table.short, tiles.standard_attention(backend.dtype, 16))
+
+
+def test_the_sweep_times_only_tiles_with_the_standard_bits(cuda, monkeypatch):
+    backend, real = cuda("bfloat16"), sweep.matmul
+    good, odd = tiles.Tile(16, 64, 64, 4, 3), tiles.Tile(16, 64, 32, 4, 3)
+
+    def rounds_differently(rows, count, tile, x, matrix, out):
+        return lambda: (real(rows, count, tile, x, matrix, out)(), out.mul_(1 + (tile == odd) * 2**-23))
+
+    monkeypatch.setattr(sweep, "matmul", rounds_differently)
+    monkeypatch.setattr(sweep, "candidates", lambda count, itemsize: [good, odd])
+    monkeypatch.setattr(sweep, "_ROUND_BYTES", 1)
+    assert set(sweep.time_tiles(backend, 3, 32, 48, repeats=1)) == {
+        good,
+        *(each.tile for each in backend.tiles),
+    }
