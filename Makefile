@@ -40,7 +40,8 @@ test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-models: .venv/installed-dev
-	$(BIN)/pytest tests/e2e/real_weights.py tests/e2e/real_gguf.py tests/worker/models/real_adapters.py tests/worker/backends/instruction_sets.py --capture no $(ARGS)
+	$(BIN)/pytest tests/e2e/real_weights.py tests/e2e/real_gguf.py tests/worker/models/real_adapters.py tests/worker/backends/instruction_sets.py \
+		tests/worker/backends/cuda/families.py tests/worker/backends/cuda/architectures.py --capture no $(ARGS)
 
 test-groups: .venv/installed-dev
 	$(BIN)/pytest tests/worker/backends/group/every_family.py tests/worker/backends/cuda/ranks.py tests/e2e/real_groups.py $(ARGS)
