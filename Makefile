@@ -3,12 +3,17 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 CLIENTS := .venv-clients
 TRAINERS := .venv-trainers
+ARM := $(CURDIR)/.venv-arm
+ARM_PIP = $(BIN)/pip install --no-compile --target "$(ARM)/lib/python3.11/site-packages" $(call wheels_for,3.11,aarch64)
 # For gpu-wheels: what an image with PyTorch and transformers usually lacks.
 PACKAGES = gguf llguidance msgspec pyzmq
 FOR_PYTHON = 3.12
 FOR_MACHINE = x86_64
 
-.PHONY: install serve test test-models test-groups test-clients test-sdks test-trainers test-gpu gpu-wheels lint
+# pip's options for another Python and processor. It matches the version of glibc exactly.
+wheels_for = --only-binary :all: --python-version $(1) $(foreach glibc,17 26 27 28 31 34,--platform manylinux_2_$(glibc)_$(2))
+
+.PHONY: install serve test test-models test-groups test-clients test-sdks test-trainers test-gpu gpu-wheels test-arm lint
 
 install: .venv/installed
 
@@ -31,6 +36,16 @@ $(TRAINERS)/installed: tests/clients/trainers/requirements.txt constraints.txt
 	$(PYTHON) -m venv --clear $(TRAINERS)
 	$(TRAINERS)/bin/pip install -c constraints.txt -r tests/clients/trainers/requirements.txt
 	$(TRAINERS)/bin/pip install --no-deps -e .
+	touch $@
+
+# It needs micromamba, and Debian's qemu-user-static and libc6-arm64-cross. That torch has no CUDA on ARM.
+# With -0, sys.executable names the script, so that Python can start another.
+.venv-arm/installed: | .venv/installed
+	micromamba create --yes --prefix "$(ARM)" --platform linux-aarch64 --channel conda-forge --no-pyc python=3.11 libstdcxx libgomp
+	$(ARM_PIP) --no-deps torch==2.9.1
+	$(ARM_PIP) gguf llguidance msgspec numba pytest pyzmq regex safetensors sympy tokenizers
+	printf '#!/bin/sh\nexec qemu-aarch64-static -cpu neoverse-n1 -L /usr/aarch64-linux-gnu -0 "$$0" "$${0%%/*}/python3.11" "$$@"\n' > "$(ARM)/bin/emulated"
+	chmod +x "$(ARM)/bin/emulated"
 	touch $@
 
 serve: .venv/installed
@@ -59,8 +74,10 @@ test-gpu: $(if $(INTERPRETER),,.venv/installed-dev)
 	$(or $(INTERPRETER),$(BIN)/python) benchmarks/gpu/check.py $(if $(WHEELS),--wheels "$(WHEELS)") $(ARGS) $(PARTS)
 
 gpu-wheels:
-	$(PYTHON) -m pip download --no-deps --only-binary :all: --python-version $(FOR_PYTHON) --dest "$(or $(WHEELS),build/wheels)" \
-		$(foreach glibc,17 26 27 28 31 34,--platform manylinux_2_$(glibc)_$(FOR_MACHINE)) $(PACKAGES)
+	$(PYTHON) -m pip download --no-deps $(call wheels_for,$(FOR_PYTHON),$(FOR_MACHINE)) --dest "$(or $(WHEELS),build/wheels)" $(PACKAGES)
+
+test-arm: .venv/installed-dev .venv-arm/installed
+	ARM_PYTHON="$(ARM)/bin/emulated" $(BIN)/pytest tests/worker/backends/arm.py $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
