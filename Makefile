@@ -10,6 +10,13 @@ PACKAGES = gguf llguidance msgspec pyzmq
 FOR_PYTHON = 3.12
 FOR_MACHINE = x86_64
 
+# On Linux, PyPI's torch brings gigabytes of CUDA libraries, which only a machine with NVIDIA's driver can use.
+# A pip that has been given its own sources is left to them.
+TORCH_INDEX ?= $(shell [ "$$(uname)" = Linux ] && [ ! -e /dev/nvidiactl ] && ! command -v nvidia-smi >/dev/null \
+	&& ! $(BIN)/pip config list | grep -qE 'index|find-links' && echo https://download.pytorch.org/whl/cpu)
+TRY_TORCH_INDEX = $(BIN)/pip install --no-deps --retries 1 --index-url $(TORCH_INDEX) -c constraints.txt torch \
+	|| echo "That index did not give torch, so it comes from the usual one."
+
 # pip's options for another Python and processor. It matches the version of glibc exactly.
 wheels_for = --only-binary :all: --python-version $(1) $(foreach glibc,17 26 27 28 31 34,--platform manylinux_2_$(glibc)_$(2))
 
@@ -17,8 +24,11 @@ wheels_for = --only-binary :all: --python-version $(1) $(foreach glibc,17 26 27 
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml constraints.txt
+$(BIN)/pip:
 	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(if $(TORCH_INDEX),$(TRY_TORCH_INDEX))
 	$(BIN)/pip install -c constraints.txt -e .
 	touch $@
 
