@@ -43,6 +43,13 @@ def all_parts(options):
             name: [*module, "benchmarks.gpu.speed", name, *sizes]
             for name in ("decode", "prefill", "selection")
         },
+        "tiles": [
+            *module,
+            "benchmarks.gpu.tiles",
+            "--dtype",
+            options.dtype,
+            *["--rows=1"] * options.rehearse,
+        ],
         "serving": [*alone, "--capture=no", TESTS / "full_size.py"],
         "python": ["-m", "benchmarks.step", *["--context=200"] * options.rehearse],
         **{path.stem: [*spread, path] for path in sorted(files)},
