@@ -1,11 +1,10 @@
 """The milliseconds of CPU time that Python takes for a decode step of a whole worker, with no kernel run.
 
-python -m benchmarks.step [--device cuda] [--sequences N]... [--context N]... [--logprobs N]
+python -m benchmarks.step [--device cuda] [--sequences N] [--context N] [--logprobs N] [--family TYPE]
 
 The worker and its back end are the real ones, and `cuda` needs no GPU. A GPU waits for most of this time.
 """
 
-import gc
 import random
 import statistics
 import tempfile
@@ -17,6 +16,7 @@ import torch
 import typer
 
 from logitline_protocol.lines import Begin, Params
+from logitline_worker.engine.collector import settle_collector
 from tests.support.tiny_model import VOCABULARY, write_tiny_model
 from tests.support.worker import cpu_backend, make_worker
 
@@ -75,12 +75,13 @@ def main(
     sequences: Annotated[list[int] | None, typer.Option(show_default="64 and 256")] = None,
     context: Annotated[list[int] | None, typer.Option(show_default="200, 2000 and 16000")] = None,
     logprobs: int | None = None,
+    family: str = "llama",
 ):
     torch.set_num_threads(1)
     backend, contexts = without_kernels(device), context or [200, 2000, 16_000]
-    gc.freeze()  # as a worker does
+    settle_collector()
     with tempfile.TemporaryDirectory() as folder:
-        model = write_tiny_model(folder, max_position_embeddings=max(contexts) + 1000)
+        model = write_tiny_model(folder, family, max_position_embeddings=max(contexts) + 1000)
         for count in sequences or [64, 256]:
             workers = [decoding_worker(model, backend, count, length, logprobs) for length in contexts]
             rounds = [list(map(milliseconds, workers)) for _ in range(ROUNDS)]

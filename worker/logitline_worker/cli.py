@@ -20,6 +20,7 @@ from logitline_protocol.options import (
     watch_stdin,
 )
 from logitline_worker.backends.group.launch import Launch, Place
+from logitline_worker.engine.collector import settle_collector
 from logitline_worker.progress import report
 
 _MOST_RANKS = 256
@@ -131,9 +132,7 @@ def worker(
             backend = own_backend(checkpoint.is_quantized)
             ranks = GroupBackend(backend, links, model, launch.lose) if links else None
             engine = Worker(checkpoint, ranks or backend, settings)
-        # A full collection would otherwise walk all of torch and Numba in the middle of a step.
-        gc.collect()
-        gc.freeze()
+        settle_collector()
         if ranks:
             ranks.watch(_SHARE_OF_THE_LEASE * lease_seconds)
         serve(engine, listener)

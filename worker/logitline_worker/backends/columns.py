@@ -17,16 +17,14 @@ class Columns:
     """`tokens`, `positions` and `table_starts` are by row. The last is a place in `tables`."""
 
     def __init__(self, spans: Sequence[Span]) -> None:
-        starts, ids, pages, self._window_pages, self._carries, self.adapters = zip(*spans, strict=True)
+        starts, ids, self._pages, self._window_pages, self._carries, self.adapters = zip(*spans, strict=True)
         self.tokens = _numbers(chain.from_iterable(ids))
         self.span_starts = _bounds(ids)  # each span's first row, and then the number of rows
-        self._table_bounds = _bounds(pages)
-        tables = [table if type(table) is array else array("i", table) for table in pages]
-        self.tables = np.frombuffer(bytearray().join(tables), np.int32)
+        self.tables = _joined(self._pages)
         owners = np.arange(len(spans)).repeat(self.span_starts[1:] - self.span_starts[:-1])
         self._offsets = np.arange(len(owners), dtype=np.int32) - self.span_starts[owners]
         self.positions = _numbers(starts)[owners] + self._offsets
-        self.table_starts = self._table_bounds[owners]
+        self.table_starts = _bounds(self._pages)[owners]
 
     def tile_starts(self, tile_rows: int) -> Numbers:
         """The first row of each run of up to so many rows of one span, and then the number of rows."""
@@ -42,11 +40,10 @@ class Columns:
         """Laid out like `tables`, or empty if no span has any."""
         if not any(self._window_pages):
             return _numbers(())
-        found, bounds = np.zeros_like(self.tables), self._table_bounds.tolist()
-        for table, start, end in zip(self._window_pages, bounds, bounds[1:], strict=False):
-            seen = table[: end - start]
-            found[start : start + len(seen)] = seen
-        return found
+        return _joined(
+            own if len(own) == len(pages) else [*own, *[0] * len(pages)][: len(pages)]
+            for own, pages in zip(self._window_pages, self._pages, strict=True)
+        )
 
     def carries(self) -> Numbers:
         """The numbers of each span's Carry in turn."""
@@ -55,6 +52,11 @@ class Columns:
 
 def _numbers(values: Iterable[int]) -> Numbers:
     return np.fromiter(values, np.int32)
+
+
+def _joined(tables: Iterable[Sequence[int]]) -> Numbers:
+    arrays = [table if type(table) is array else array("i", table) for table in tables]
+    return np.frombuffer(bytearray().join(arrays), np.int32)
 
 
 def _bounds(parts: Iterable[Sequence[int]]) -> Numbers:

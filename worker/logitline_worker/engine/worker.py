@@ -17,11 +17,11 @@ from logitline_worker.jobs.beam_search import BeamSearch
 from logitline_worker.jobs.beam_stops import BeamStops
 from logitline_worker.jobs.beams import Beams
 from logitline_worker.jobs.generation import Generation
-from logitline_worker.jobs.job import Job, ending
+from logitline_worker.jobs.job import Job, ending, gather_picks
 from logitline_worker.progress import report
 from logitline_worker.sampling.grammars.pool import GrammarPool
 from logitline_worker.sampling.grammars.tasks import Grammar
-from logitline_worker.sampling.pick import Pick, SlotError
+from logitline_worker.sampling.pick import SlotError
 from logitline_worker.sampling.processors import BoundProcessor, ProcessorClass
 from logitline_worker.sampling.sampler import Sampler
 from logitline_worker.sampling.vocabulary import Vocabulary
@@ -114,7 +114,7 @@ class Worker:
             self._jobs[work.sequence.slot].prepare(work)
         idle = not self._lines and all(map(self._awaits_mask, plan.work))
         answered = self._pool is not None and self._pool.advance(self._patience, idle=idle)
-        works, all_picks, ends, failures = self._ask(plan.work)
+        works, all_picks, ends, failures = gather_picks(self._jobs, plan.work)
         computes = bool(all_picks) or any(work.end > work.sequence.computed for work in works)
         started = self._settings.clock()
         outcomes = self._runner.run(plan, works, all_picks)
@@ -266,20 +266,6 @@ class Worker:
             raise SlotError("invalid", "beams with stop strings need the model's tokenizer.json")
         spelled = self._vocabulary.spelled[params.beam_specials]
         return BeamStops(params.beam_stops, spelled, self._vocabulary.specials)
-
-    def _ask(self, planned: list[Work]) -> tuple[list[Work], list[Pick], list[int], dict[int, SlotError]]:
-        """The works that go ahead, their picks and where each one's end, and the slots that have failed."""
-        picks: list[Pick] = []
-        works, ends, failures = [], [], {}
-        for work in planned:
-            try:
-                picks += self._jobs[work.sequence.slot].picks(work)
-            except SlotError as error:
-                failures[work.sequence.slot] = error
-            else:
-                works.append(work)
-                ends.append(len(picks))
-        return works, picks, ends, failures
 
     def _end(self, slot: int, how: Reason | SlotError) -> None:
         job = self._jobs.pop(slot)

@@ -1,5 +1,7 @@
 """What every slot does: score its prompt and give its experts if asked, and end exactly once."""
 
+from typing import NamedTuple
+
 from logitline_protocol.lines import Begin, Done, Experts, PromptLogprob, Reason, SlotLine
 from logitline_protocol.shared import derived
 from logitline_worker.sampling.pick import Outcome, Pick, Report, SlotError
@@ -96,6 +98,26 @@ class Job:
 
     def _advance(self, work: Work, outcomes: list[Outcome]) -> list[SlotLine]:
         raise NotImplementedError
+
+
+class Asked(NamedTuple):
+    works: list[Work]  # those that go ahead
+    picks: list[Pick]
+    ends: list[int]  # of each work's picks
+    failures: dict[int, SlotError]  # by slot
+
+
+def gather_picks(jobs: dict[int, Job], planned: list[Work]) -> Asked:
+    works, picks, ends, failures = asked = Asked([], [], [], {})
+    for work in planned:
+        try:
+            picks += jobs[work.sequence.slot].picks(work)
+        except SlotError as error:
+            failures[work.sequence.slot] = error
+        else:
+            works.append(work)
+            ends.append(len(picks))
+    return asked
 
 
 def ending(request: Begin, length: int, last: int) -> Reason | None:

@@ -13,7 +13,7 @@ from logitline_worker.graph.values import Node, Value
 
 
 class CudaModel:
-    read_rows = 132
+    read_rows = 256  # a row for each of the default slots, so that a step reads the last layer once
 
     def __init__(
         self, passes: Passes, holdings: Holdings, rows: int, progress: Callable[[float], None]
