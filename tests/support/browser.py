@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 from itertools import count
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -17,19 +18,7 @@ _QUIET = [
     *("OptimizationHints", "PaintHolding", "PreconnectToSearch", "Translate"),
 ]
 _PATIENCE_MS = 30_000
-_NOTE_POSTS = """
-window.posted = [];
-const send = fetch;
-window.fetch = (url, options) => {
-  if (options.body && url.includes("/v1/")) posted.push(JSON.parse(options.body));
-  return send(url, options);
-};"""
-_FILL = """(view, values) => Object.entries(values).forEach(([name, value]) => {
-  const field = view.querySelector(`[name=${name}]`);
-  if (!field.checkVisibility()) throw new Error(`${name} is hidden`);
-  field.value = value;
-  field.dispatchEvent(new Event("input", {bubbles: true}));
-})"""
+_HANDS = Path(__file__).with_name("browser.js")
 _FORGET = "import('./static/js/storage.js').then((storage) => storage.forgetAll())"
 
 WIDE = {"width": 1000, "height": 720}
@@ -57,7 +46,7 @@ class Tab:
 
     def __init__(self, browser):
         context = browser.new_context(viewport=WIDE, permissions=["clipboard-read", "clipboard-write"])
-        context.add_init_script(_NOTE_POSTS)
+        context.add_init_script(path=_HANDS)
         self.page = page = context.new_page()
         self.problems = []
         self._visits = count()
@@ -74,13 +63,13 @@ class Tab:
     @property
     def posted(self):
         """The bodies that went to the routes under /v1 since the page was loaded."""
-        return self.page.evaluate("posted")
+        return self.page.evaluate("hands.posted")
 
     def open(self, url, view="Generate", size=WIDE):
         if size != self.page.viewport_size:
             self.page.set_viewport_size(size)
         self.page.goto(f"{url}/?{next(self._visits)}#{view.lower()}")  # a new hash alone would load nothing
-        self.view.wait_for()
+        self.settle()
         return self
 
     def forget(self):
@@ -90,11 +79,10 @@ class Tab:
 
     def reload(self):
         self.page.reload()
-        self.view.wait_for()
+        self.settle()
 
     def go(self, name):
-        self.page.get_by_role("link", name=name).click()
-        expect(self.view).to_have_attribute("aria-label", name)
+        self.page.evaluate("(name) => hands.go(name)", name)
 
     def part(self, name):
         return self.view.locator(f"[data-part={name}]")
@@ -115,19 +103,16 @@ class Tab:
         return self.part("runs").locator("option").count() - 1
 
     def press(self, name):
-        self.button(name).click()
-        self.settle()
+        self.page.evaluate("(name) => (hands.press(name), hands.settle())", name)
 
     def fill(self, **fields):
-        self.view.evaluate(_FILL, fields)
+        self.page.evaluate("(fields) => hands.fill(fields)", fields)
 
     def start(self, text, **settings):
-        self.fill(text=text, **settings)
-        self.part("submit").click()
+        self.page.evaluate("(fields) => hands.submit(fields)", {"text": text, **settings})
 
     def run(self, text, **settings):
-        self.start(text, **settings)
-        self.settle()
+        self.page.evaluate("(fields) => (hands.submit(fields), hands.settle())", {"text": text, **settings})
 
     def pick(self, position, place):
         """Continue from an alternative of the token at that position."""
@@ -136,9 +121,7 @@ class Tab:
         self.settle()
 
     def settle(self):
-        self.page.wait_for_function(
-            "() => document.querySelector('[data-view]:not([hidden])').dataset.phase == 'idle'"
-        )
+        self.page.evaluate("hands.settle()")
 
     def complaint(self):
         """What the browser says of the field that it refused."""

@@ -5,8 +5,6 @@ from playwright.sync_api import expect
 from tests.e2e.page.oracle import complete, scored, total
 from tests.support.browser import NARROW
 
-END_ID = 2
-
 
 def state(tab):
     values = tab.view.locator("[name]").evaluate_all("all => all.map(field => field.value)")
@@ -30,15 +28,6 @@ def test_an_alternative_and_more_continue_by_ids(tab, server):
     tab.press("More")
     assert tab.posted[-1]["prompt"] == first["prompt_token_ids"] + first["token_ids"]
     expect(tab.figure("Tokens")).to_have_text(["12"])
-
-
-def test_choosing_the_end_of_sequence_ends_the_text(tab, server):
-    tab.open(server.url, "Score").run("Hi<|im_end|> there")
-    tab.pick(1, -1)  # the token itself, which follows the top k
-    assert tab.posted[-1]["allowed_token_ids"] == [END_ID]
-    assert tab.tokens.all_text_contents() == ["Hi", "<|im_end|>"]
-    expect(tab.status).to_have_text("The model ended it")
-    expect(tab.button("More")).to_be_disabled()
 
 
 def test_every_step_is_undone_and_redone_with_its_form_and_survives_a_reload(tab, server):

@@ -50,14 +50,19 @@ def test_pointing_shows_a_token_until_one_is_clicked(tab, server):
     expect(inspector).to_contain_text("position 6 ")
 
 
-def test_alternatives_that_are_numbers_keep_their_ids(tab, server):
+def test_a_digit_and_the_end_of_sequence_are_alternatives_like_any_other(tab, server):
     # JavaScript sorts an object's keys that look like integers to the front.
-    tab.open(server.url, "Score").run("a7")
-    context, seven = server.ids("a7")
+    tab.open(server.url, "Score").run("a7<|im_end|> there")
+    context, seven, end = server.ids("a7<|im_end|>")
     tab.tokens.nth(1).click()
     assert tab.alternatives.last.locator(".bar-label").inner_text() == "7"
     assert tab.alternatives.last.get_attribute("title").startswith(f"id {seven},")
     assert tab.figure("Rank").inner_text() == str(FakeModel(vocab=49_200).scores([context], seven).rank)
+    tab.pick(2, -1)  # the token itself, which follows the top k
+    assert tab.posted[-1]["allowed_token_ids"] == [end]
+    assert tab.tokens.all_text_contents() == ["a", "7", "<|im_end|>"]
+    expect(tab.status).to_have_text("The model ended it")
+    expect(tab.button("More")).to_be_disabled()
 
 
 def test_every_character_is_whole_on_screen_and_in_the_clipboard(tab, server):

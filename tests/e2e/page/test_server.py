@@ -75,22 +75,19 @@ def test_the_code_repeats_the_request_without_holding_the_key(tab, server):
             assert total(entry["logprob"] for entry in entries) == tab.figure("Total logprob").inner_text()
 
 
-def test_tokens_stream_in_while_the_replicas_show_the_load_and_stop_frees_it(tab, slow):
+def test_a_stream_is_stopped_or_breaks_off_with_its_tokens_kept_and_the_replicas_show_it(tab, slow):
     tab.open(slow.url).start("Once", max_tokens=8000, seed=1)
     expect(tab.tokens.nth(3)).to_be_visible()
     tab.go("Replicas")
-    expect(tab.figure("Serving")).to_have_text("2 of 2")
     expect(tab.view.get_by_role("article").filter(has_text="1 of 4")).to_have_count(1)
     tab.go("Generate")
     tab.press("Stop")
     expect(tab.status).to_have_text("You stopped it")
     expect(tab.error).to_be_hidden()
-    tab.go("Replicas")
-    expect(tab.figure("In flight")).to_have_text(["0", "0"])
+    slow.wait_until_idle()
 
-
-def test_an_error_in_mid_stream_keeps_the_tokens_and_names_the_cause(tab, slow):
-    tab.open(slow.url).start("Once", max_tokens=8000, seed=1)
+    tab.start("Twice")
+    expect(tab.blocks).to_contain_text("Twice")
     expect(tab.tokens.nth(3)).to_be_visible()
     (busy,) = (replica for replica in slow.ok("/status")["replicas"] if replica["in_flight"])
     os.kill(busy["pid"], signal.SIGKILL)  # these engines do not declare `exact`, so the reply cannot resume

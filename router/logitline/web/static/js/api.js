@@ -5,7 +5,7 @@ import { loadValue, saveValue } from "./storage.js";
 const SILENT = "The server does not answer. Check that it is still running.";
 const END = "data: [DONE]";
 
-/** A failure whose message is fit to show. `status` is 0 if there was no reply. One that `passes` ends when the server is back. */
+/** Its message is fit to show. `status` is 0 if there was no reply. One that `passes` ends when the server is back. */
 export class ApiError extends Error {
   constructor(message, status = 0) {
     super(message);

@@ -4,7 +4,6 @@ import { call } from "./api.js";
 import { element, partsOf, setChildren } from "./dom.js";
 import { mountExplorer } from "./explorer.js";
 import { addCheck } from "./form.js";
-import { currentWeights } from "./server.js";
 import { spell } from "./spelling.js";
 import { extend, grow, NUMBERS, sampling } from "./steps.js";
 
@@ -63,7 +62,6 @@ export function mountChat(section) {
 }
 
 async function* answer(form, run, signal) {
-  const weights = await currentWeights(signal);
   const { has_chat_template } = await call({ path: "model_info" }, signal);
   if (!has_chat_template) throw new Error("This model has no chat template, so it cannot chat. Use Generate instead.");
   const earlier = run?.result ?? [];
@@ -80,7 +78,7 @@ async function* answer(form, run, signal) {
   const chat = { messages, tools: toolsOf(form.tools), reasoning_effort: form.effort || undefined };
   const numbers = { logprobs: true, top_logprobs: +form.top, ...NUMBERS };
   const body = { model: form.model || undefined, ...chat, ...sampling(form), ...numbers };
-  const passages = [...earlier, { asked, chat, tokens: [], parts: [], weights }];
+  const passages = [...earlier, { asked, chat, tokens: [], parts: [] }];
   for await (const fields of withParts(grow(passages, { path: "v1/chat/completions", body }, signal), signal)) {
     yield { ...fields, sent: true };
   }
@@ -132,7 +130,9 @@ function messageOf({ parts, tokens }) {
 
 const isRead = ({ parts, tokens }) => parts.at(-1)?.end === tokens.length;
 
-const waitingCalls = (passage) => (passage && isRead(passage) ? passage.parts.filter(({ type }) => type === "tool_call") : []);
+function waitingCalls(passage) {
+  return passage && isRead(passage) ? passage.parts.filter(({ type }) => type === "tool_call") : [];
+}
 
 /** Takes functions bare, or wrapped as OpenAI's API has them. */
 function toolsOf(json) {

@@ -70,7 +70,7 @@ export function mountDecide(section) {
 
 async function* decide({ text, model, debias, questions }, _, signal) {
   if (!questions.length) throw new Error("Add a question first.");
-  const body = { ...(model && { model }), input: text, questions: questions.map(asked), debias };
+  const body = { model: model || undefined, input: text, questions: questions.map(asked), debias };
   const request = { path: "v1/decisions", body };
   yield { result: await call(request, signal), requests: [request], ending: "decided" };
 }
@@ -120,7 +120,8 @@ function answerNode({ instructions }, answer) {
 
 /** The server counts levels from 0, which is not the scale that the user wrote. */
 function average({ score, probabilities: levels }) {
-  if (!levels.every(({ label }) => Number.isFinite(+label))) return `On average nearest to “${levels[Math.round(score)].label}”`;
+  const areNumbers = levels.every(({ label }) => Number.isFinite(+label));
+  if (!areNumbers) return `On average nearest to “${levels[Math.round(score)].label}”`;
   const mean = levels.reduce((sum, { label, probability }) => sum + label * probability, 0);
   return `${mean.toFixed(2)} on a scale of ${levels[0].label} to ${levels.at(-1).label}`;
 }

@@ -57,7 +57,7 @@ export function mountExplorer(section, step, more = {}) {
       const passages = next?.result ?? [];
       reader.draw(passages, !isRelated, pinned && isRelated);
       plot.draw(passages);
-      showSummary(parts.summary, passages.at(-1)?.tokens ?? []);
+      showSummary(parts.summary, passages);
       parts.numbers.hidden = !passages.at(-1)?.tokens.length;
     }
     run = next;

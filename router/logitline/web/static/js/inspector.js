@@ -3,7 +3,7 @@
 import { element } from "./dom.js";
 import { DIFFERENCE, levelOf } from "./scales.js";
 import { isBytes, nameOf } from "./spelling.js";
-import { bar, bars, figureList, note, percent, shortName, signed, spread } from "./widgets.js";
+import { bar, bars, figureList, note, percent, shortName, signed } from "./widgets.js";
 
 const HINT = "Point at a token, or Tab to the text and use the arrow keys, to see its rank and what else could have come.";
 
@@ -36,7 +36,7 @@ function content(token, index, onPick) {
   const { id, label } = token;
   const title = element("h2", { dir: "auto", dataset: { level: levelOf(token) } }, nameOf(label));
   const bytes = isBytes(label) ? [note("These bytes are a character or a part of one, in UTF-8.")] : [];
-  return [spread(title, note(`position ${index + 1} · id ${id}`)), ...body(token, index, onPick), ...bytes];
+  return [note(`position ${index + 1} · id ${id}`), title, ...body(token, index, onPick), ...bytes];
 }
 
 function body(token, index, onPick) {

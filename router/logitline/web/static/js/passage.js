@@ -16,13 +16,14 @@ export function cut(passage, count) {
   return { ...passage, tokens: passage.tokens.slice(0, count), parts };
 }
 
+export const isSame = (a, b) => a === b || JSON.stringify(a) === JSON.stringify(b);
+
 /** Splits tokens wherever their source changes, into {source, start, tokens}. */
 export function stretches(tokens) {
   const found = [];
   tokens.forEach((token, start) => {
     const last = found.at(-1);
-    const isSame = tokens[start - 1]?.source === token.source || JSON.stringify(last?.source) === JSON.stringify(token.source);
-    if (isSame) last.tokens.push(token);
+    if (last && isSame(tokens[start - 1].source, token.source)) last.tokens.push(token);
     else found.push({ source: token.source, start, tokens: [token] });
   });
   return found;

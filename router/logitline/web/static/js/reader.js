@@ -97,7 +97,8 @@ export function mountReader({ scroller, welcome, blocks: list }, choose) {
 }
 
 function emptyBlock(kind, heading, text, hasTokens) {
-  const node = element("div", { className: "block", dataset: { kind, heading } }, element("span", { className: "said" }, text));
+  const said = element("span", { className: "said" }, text);
+  const node = element("div", { className: "block", dataset: { kind, heading } }, said);
   const listbox = { role: "listbox", ariaOrientation: "horizontal", ariaLabel: heading || "Tokens" };
   if (hasTokens) node.append(element("span", listbox));
   return node;

@@ -16,7 +16,8 @@ export function mountRequest(panel) {
   function show(next) {
     requests = next;
     panel.hidden = !requests.length;
-    const programs = requests.map(({ path, body }) => snippets[language](urlOf(path), body, apiKey() !== null));
+    const asSent = (body) => JSON.parse(JSON.stringify(body)); // without the fields that are undefined
+    const programs = requests.map(({ path, body }) => snippets[language](urlOf(path), asSent(body), apiKey() !== null));
     setText(parts.code, programs.join("\n\n"));
   }
 

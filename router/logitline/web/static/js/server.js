@@ -10,7 +10,6 @@ export const server = { status: null, error: null, models: [] };
 
 const listeners = [];
 let polls = 0;
-let described = null;
 let timer = 0;
 
 export const onServer = (listener) => listeners.push(listener);
@@ -21,7 +20,6 @@ export async function poll() {
   const news = await ask().catch((error) => ({ status: null, error }));
   if (own !== polls) return; // a newer poll may have had another key
   Object.assign(server, news);
-  described = news.status && signature(news.status);
   for (const listener of listeners) listener(server);
   timer = setTimeout(() => document.hidden || poll(), POLL_MS);
 }
@@ -29,18 +27,16 @@ export async function poll() {
 /** Names of the weights that are served at this moment. Ids mean something only under those that made them. */
 export async function currentWeights(signal) {
   const { model, replicas } = await call({ path: "status" }, signal);
-  return replicas.filter(({ state }) => state === "serving").map(({ fingerprint }) => `${model} ${fingerprint}`);
+  const present = replicas.filter(({ state }) => state !== "down" && state !== "starting");
+  return present.map(({ fingerprint }) => `${model} ${fingerprint}`);
 }
 
 async function ask() {
   const get = (path) => call({ path }, AbortSignal.timeout(PATIENCE_MS));
   const status = await get("status");
-  if (!status.healthy || signature(status) === described) return { status, error: null };
+  if (!status.healthy) return { status, error: null }; // it may not know its models yet
   const { data } = await get("v1/models");
   const base = data.find((card) => !card.parent); // the other cards without a parent are its aliases
   const models = data.filter((card) => card.parent || card === base).map((card) => card.id);
   return { status, error: null, models };
 }
-
-const signature = ({ model, healthy, adapters, replicas }) =>
-  JSON.stringify([model, healthy, adapters, replicas.map(({ pid, fingerprint }) => [pid, fingerprint])]);

@@ -34,7 +34,8 @@ export function marked(text) {
   if (!SHAPELESS.test(text)) return text ? [{ text }] : [];
   return Array.from(GRAPHEMES.segment(text)).flatMap(({ segment }) => {
     const points = [...segment];
-    return points.every((point) => SHAPELESS.test(point)) ? points.map((text) => ({ mark: markOf(text), text })) : { text: segment };
+    if (!points.every((point) => SHAPELESS.test(point))) return { text: segment };
+    return points.map((text) => ({ mark: markOf(text), text }));
   });
 }
 

@@ -9,13 +9,11 @@ import { currentWeights } from "./server.js";
 export const NUMBERS = { logprobs_mode: "raw", return_token_ids: true };
 
 export async function* generate(form, _, signal) {
-  const passage = { lead: form.text, tokens: [], weights: await currentWeights(signal) };
-  yield* grow([passage], completion(form.text, form, sampling(form)), signal);
+  yield* grow([{ lead: form.text, tokens: [] }], completion(form.text, form, sampling(form)), signal);
 }
 
 export async function* score(form, _, signal) {
-  const passage = { context: [], tokens: [], weights: await currentWeights(signal) };
-  yield* grow([passage], completion(form.text, form, { max_tokens: 0, echo: true }), signal);
+  yield* grow([{ context: [], tokens: [] }], completion(form.text, form, { max_tokens: 0, echo: true }), signal);
 }
 
 export async function* compare(form, _, signal) {
@@ -59,20 +57,21 @@ export function sampling({ max_tokens, temperature, top_p, seed }, usualSeed) {
 /** Streams the reply to a request into the last passage. */
 export async function* grow(passages, { path, body }, signal, marks = {}) {
   const before = passages.at(-1);
-  let { context } = before;
+  let { context, weights } = before;
   let added = [];
   let source = null;
   for await (const chunks of stream({ path, body }, signal, parseChunk)) {
     const [{ model, system_fingerprint: fingerprint, seed, prompt_token_ids, choices }] = chunks;
     const { finish_reason, weight_versions } = chunks.at(-1).choices[0];
     const { temperature, top_p, echo } = body;
+    weights ??= await currentWeights(signal); // not sooner: the request may have waited for a replica or an update
     context ??= prompt_token_ids ?? choices[0].prompt_token_ids;
     source ??= { model, fingerprint, ...(echo ? { typed: true } : { seed, temperature, top_p }) };
     added = added.concat(chunks.flatMap((chunk) => tokensOf(chunk, echo)).map((token) => ({ ...token, ...marks, source })));
     if (weight_versions && !echo) added = underVersions(added, weight_versions);
     yield {
-      result: passages.with(-1, { ...before, context, tokens: before.tokens.concat(added) }),
-      requests: [{ path, body: JSON.parse(JSON.stringify(echo ? body : { ...body, seed })) }],
+      result: passages.with(-1, { ...before, context, weights, tokens: before.tokens.concat(added) }),
+      requests: [{ path, body: echo ? body : { ...body, seed } }],
       ending: echo && finish_reason === "length" ? "scored" : finish_reason,
     };
   }

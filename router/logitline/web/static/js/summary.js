@@ -1,17 +1,19 @@
-// A passage's totals: a row for each stretch of tokens, with what made it.
+// The last passage's totals: a row for each stretch of tokens, with what made it.
 
 import { element } from "./dom.js";
 import { stretches, totals } from "./passage.js";
 import { figureList, shortName, signed } from "./widgets.js";
 
-export function showSummary(box, tokens) {
-  box.replaceChildren(...(tokens[0]?.other ? compared(tokens) : inStretches(tokens)));
+export function showSummary(box, passages) {
+  const tokens = passages.at(-1)?.tokens ?? [];
+  const written = passages.length > 1 ? "The last answer," : "Written";
+  box.replaceChildren(...(tokens[0]?.other ? compared(tokens) : inStretches(tokens, written)));
 }
 
-function inStretches(all) {
+function inStretches(all, written) {
   return stretches(all).map(({ source, start, tokens }) => {
     const range = tokens.length < all.length ? `, tokens ${start + 1} to ${start + tokens.length}` : "";
-    return row(`${source.typed ? "Your text, scored" : "Written"} by ${shortName(source.model)}${range}`, tokens);
+    return row(`${source.typed ? "Your text, scored" : written} by ${shortName(source.model)}${range}`, tokens);
   });
 }
 

@@ -57,7 +57,7 @@ export const signed = (value, digits) => `${value > 0 ? "+" : ""}${value.toFixed
 /** Of a model, without its owner or its folders. */
 export const shortName = (name) => name.split("/").findLast(Boolean) ?? name;
 
-/** Without a message, the box is hidden. The server puts names between backticks, and those of fields become their labels. */
+/** No message hides the box. The server puts names between backticks, and those of fields become their labels. */
 export function showError(box, message = "") {
   if (box.dataset.message === message) return; // or a screen reader would repeat it
   box.dataset.message = message;

@@ -5,11 +5,13 @@
 import { element, enable, fromTemplate, onPress, partsOf, setText } from "./dom.js";
 import { isValid } from "./form.js";
 import { keep, record, Trail } from "./history.js";
+import { isSame } from "./passage.js";
 import { mountRequest } from "./request.js";
 import { onServer, poll, server } from "./server.js";
 import { showError } from "./widgets.js";
 
 const KEEP_MS = 1000;
+const NOT_KEPT = "The browser could not store this run, so a reload loses it.";
 const ENDINGS = {
   length: "Reached max tokens",
   stop: "The model ended it",
@@ -23,8 +25,9 @@ const ENDINGS = {
 };
 
 /**
- * `view` has `read()` and `fill(form)` for its form, and `draw(run, busy)` for its result. If it has `unsent`, those fields
- * are a message: sending empties them, and Back returns them.
+ * `view` has `read()` and `fill(form, run)` for its form, and `draw(run, busy)` for its result. Submitting starts
+ * `step(form, run, signal)` under `title(form)`. The fields in `unsent` are a message: a run that is `sent` empties them,
+ * and Back returns them.
  */
 export function mountWorkbench(section, view) {
   section.prepend(fromTemplate("history"));
@@ -38,7 +41,7 @@ export function mountWorkbench(section, view) {
   let wasHealthy = false;
 
   const ownForm = () => (trail.run ? { ...trail.run.form, ...unsent } : blank);
-  const setDraft = (form) => (trail.draft = same(form, ownForm()) ? undefined : form);
+  const setDraft = (form) => (trail.draft = isSame(form, ownForm()) ? undefined : form);
 
   function draw() {
     const { run } = trail;
@@ -60,7 +63,7 @@ export function mountWorkbench(section, view) {
     setText(parts.progress, task ? working : (ENDINGS[run?.ending] ?? ""));
     showError(parts.error, problem?.message);
     showError(parts.cause, run?.error && !problem ? `At the time: ${run.error}` : "");
-    parts.edited.hidden = !run || task !== null || same({ ...view.read(), ...unsent }, ownForm());
+    parts.edited.hidden = !run || task !== null || isSame({ ...view.read(), ...unsent }, ownForm());
   }
 
   /** Until the step first yields, the run before it stays on screen, so a refusal loses nothing. */
@@ -74,7 +77,8 @@ export function mountWorkbench(section, view) {
         run = { ...start, ...fields };
         record({ ...run, ending: run.ending ?? "left" }); // which is true if nothing replaces it
         if (trail.run?.id !== id) enter(run);
-        frame ||= requestAnimationFrame(() => ((frame = 0), draw()));
+        cancelAnimationFrame(frame);
+        frame = requestAnimationFrame(draw);
         if (Date.now() - kept < KEEP_MS) continue;
         kept = Date.now();
         keep(id).catch(() => {}); // the last attempt reports
@@ -87,7 +91,7 @@ export function mountWorkbench(section, view) {
       if (error.passes) poll();
     }
     cancelAnimationFrame(frame);
-    if (run) await keep(id).catch(() => (problem = new Error("The browser could not store this run, so a reload loses it.")));
+    if (run) await keep(id).catch(() => (problem = new Error(NOT_KEPT)));
     task = null;
     draw();
     if (!parts.error.hidden) parts.error.scrollIntoView({ block: "nearest" });
@@ -100,7 +104,7 @@ export function mountWorkbench(section, view) {
     const only = (from, names) => Object.fromEntries(names.map((name) => [name, from[name]]));
     setDraft(trail.run ? { ...ownForm(), ...only(form, message) } : form);
     trail.goTo(id);
-    const unchanged = message.filter((name) => same(typed[name], form[name]));
+    const unchanged = message.filter((name) => isSame(typed[name], form[name]));
     setDraft({ ...typed, ...only(unsent, unchanged) });
     if (sent) view.fill(trail.draft ?? ownForm(), trail.run);
   }
@@ -153,8 +157,6 @@ export function mountWorkbench(section, view) {
   move(() => {});
   return { start, noteEdit };
 }
-
-const same = (a, b) => JSON.stringify(a) === JSON.stringify(b);
 
 function listRuns(list, { runs, run: current }) {
   if (list.length !== runs.length + 1) {
