@@ -11,6 +11,7 @@ import re
 import shutil
 import socket
 import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -79,6 +80,7 @@ def free_port():
 
 
 @pytest.mark.parametrize("describe", [compose, kubernetes])
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, loopback has only 127.0.0.1")
 def test_the_commands_serve_a_model_and_survive_a_workers_sigterm(describe, tmp_path):
     deployment, model = describe(), tmp_path / "model"
     write_tiny_model(model)

@@ -61,15 +61,11 @@ def split_generate(service: Service, body: GenerateBody) -> list[GenerateCall]:
 
 
 async def complete(service: Service, call: Call) -> Any:
-    with service.start(call.request) as serving:
-        deltas = await serving.collect()
-    return to_builtins(call.reply(deltas, serving))
+    return to_builtins(await _reply(service, call))
 
 
 async def complete_as_json(service: Service, call: Call) -> bytes:
-    with service.start(call.request) as serving:
-        deltas = await serving.collect()
-    return b"".join(json_parts(call.reply(deltas, serving)))
+    return b"".join(json_parts(await _reply(service, call)))
 
 
 async def complete_all(service: Service, calls: list[GenerateCall], advance: Callable[[], None]) -> list[Any]:
@@ -100,6 +96,12 @@ async def stream(service: Service, call: Call) -> AsyncGenerator[list[Any], None
                 yield chunks
         if last := call.last_chunks(serving):
             yield [to_builtins(chunk) for chunk in last]
+
+
+async def _reply(service: Service, call: Call) -> Any:
+    with service.start(call.request) as serving:
+        deltas = await serving.collect()
+    return call.reply(deltas, serving)
 
 
 def _window(service: Service, calls: list[GenerateCall]) -> int:

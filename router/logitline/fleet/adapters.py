@@ -7,7 +7,8 @@ import time
 from logitline.errors import RequestError
 from logitline.fleet.binding import Adapter
 from logitline.fleet.connection import Connection
-from logitline.fleet.placer import Placer, unavailable
+from logitline.fleet.declared import unavailable
+from logitline.fleet.placer import Placer
 
 _log = logging.getLogger("logitline")
 

@@ -106,6 +106,11 @@ def same_weights(one: Ready, other: Ready) -> bool:
     return one.fingerprint == other.fingerprint and one.weight_version == other.weight_version
 
 
+def unavailable() -> RequestError:
+    text = "No replica that can serve this request is up. Try again shortly."
+    return RequestError(text, status=503, code="no_replica", retry_after=5)
+
+
 def refusal(problems: Iterable[Unmet]) -> RequestError:
     """The 400 for a request that each kind of replica has its own reason not to serve."""
     distinct = {problem.text: problem.key for problem in problems}

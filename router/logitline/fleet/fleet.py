@@ -2,21 +2,20 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Awaitable, Coroutine, Mapping
 from typing import Any, TypeVar
 
 from logitline.config import Config
 from logitline.config.schema import PauseName
 from logitline.errors import RequestError, StartupError
-from logitline.fleet import declared
 from logitline.fleet.adapters import Adapters, unknown_adapter
 from logitline.fleet.binding import Adapter, Binding
 from logitline.fleet.connection import Connection
+from logitline.fleet.declared import unavailable, widest
 from logitline.fleet.errand import Errand
 from logitline.fleet.flush import flush_caches
 from logitline.fleet.model import RouterModel
-from logitline.fleet.placer import Placer, unavailable
+from logitline.fleet.placer import Placer
 from logitline.fleet.roster import Roster
 from logitline.fleet.ticket import Ticket
 from logitline.fleet.updates import Updater
@@ -119,8 +118,10 @@ class Fleet:
         placer = self._placer
         adapters = {name: self._adapter(name) for begin in begins if (name := begin.params.adapter)}
         errand = Errand(begins, placer, open_ended, adapters)
-        if self._closed or not placer.could_serve(errand):
-            self._check_worth_waiting(errand)
+        if self._closed:
+            raise unavailable()
+        if not placer.could_serve(errand):
+            self._roster.check_worth_waiting(errand.needs, self.declared, placer.declarations)
         placer.admit(errand)
         if not errand.ticket.bindings:  # in case that it is aborted before it starts
             fingerprint = self.declared.fingerprint if self.declared else ""
@@ -269,31 +270,12 @@ class Fleet:
         known = [ready for ready in known if not self.model.conflict(ready)]
         self._placer.declarations = set(known)
         if known:
-            self.declared = declared.widest(known)
+            self.declared = widest(known)
         if self._placer.connections and not self.has_started:
             self.has_started = all(
                 each.last_ready or each.spec.address for each in self._roster.wanted.values()
             )
         self._placer.place_waiting()
-
-    def _check_worth_waiting(self, errand: Errand) -> None:
-        """No connected replica can serve the errand. Raise, unless one that may is about to be back."""
-        if self._closed:
-            raise unavailable()
-        patience = time.monotonic() - self.config.fleet.replica_wait_seconds
-        problems, could = [], False
-        by_group = {replica.group: replica.declared for replica in self._roster if replica.declared}
-        for replica in self._roster.wanted.values():
-            ready = replica.declared or by_group.get(replica.group)
-            ready = ready or declared.at_most(replica.group, self.declared, self.config.processors)
-            problem = errand.needs.unmet(ready)
-            if problem and not errand.needs.allow(ready, self._placer.declarations):
-                problems.append(problem)
-            elif self.has_started and replica.down_since > patience:
-                return
-            else:
-                could = True
-        raise unavailable() if could or not problems else declared.refusal(problems)
 
     async def _keep_time(self) -> None:
         while True:

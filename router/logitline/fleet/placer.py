@@ -12,7 +12,7 @@ from logitline.errors import RequestError
 from logitline.fleet import routing
 from logitline.fleet.binding import Adapter
 from logitline.fleet.connection import Connection
-from logitline.fleet.declared import same_weights
+from logitline.fleet.declared import same_weights, unavailable
 from logitline.fleet.errand import MAX_DEATHS, Errand
 from logitline.fleet.phases import UPDATE, ErrandPhase, Life, UpdatePhase
 from logitline.fleet.sequence import TrackedSequence
@@ -202,11 +202,6 @@ class Placer:
         ):
             return False
         return takes and errand.needs.allow(connection.ready, self.declarations)
-
-
-def unavailable() -> RequestError:
-    text = "No replica that can serve this request is up. Try again shortly."
-    return RequestError(text, status=503, code="no_replica", retry_after=5)
 
 
 def _room_for(errand: Errand, connection: Connection) -> int:

@@ -79,7 +79,8 @@ class Child:
         await self.process.wait()
 
     def _signal(self, number: signal.Signals) -> None:
-        with contextlib.suppress(ProcessLookupError):
+        # macOS denies permission where a group has only zombies left.
+        with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, number)
 
     def _relay(self) -> bool:

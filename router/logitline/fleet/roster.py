@@ -3,35 +3,17 @@
 import asyncio
 import logging
 import socket
-from collections.abc import Iterator
+import time
+from collections.abc import Collection, Iterator
 
-from msgspec.structs import replace
-
-from logitline.config import ReplicaGroup
+from logitline.fleet.declared import Needs, at_most, refusal, unavailable
 from logitline.fleet.replica import Replica, Supervisor
-from logitline.fleet.specs import Spec, specs_for
+from logitline.fleet.specs import Spec, specs_for, within_quota
 from logitline.status import ReplicaStatus
+from logitline_protocol.lines import Ready
 from logitline_protocol.machine import usable_cores, usable_threads
 
 _log = logging.getLogger("logitline")
-
-
-def within_quota(wanted: dict[Spec, ReplicaGroup], threads: int) -> dict[Spec, ReplicaGroup]:
-    """Share a CPU quota out among the workers whose `threads` are not given.
-
-    Each keeps its share of all the cores, or every container on a host would crowd onto the first few.
-    """
-    on_cpu = {spec: group for spec, group in wanted.items() if spec.cpus}
-    given = [len(spec.cpus) for spec, group in on_cpu.items() if group.threads]
-    share = max((threads - sum(given)) // max(len(on_cpu) - len(given), 1), 1)
-
-    def limited(spec: Spec) -> Spec:
-        old, new = (f"--threads={count}" for count in (len(spec.cpus), min(len(spec.cpus), share)))
-        return replace(spec, command=tuple(new if word == old else word for word in spec.command))
-
-    return {
-        spec if group.threads or not spec.cpus else limited(spec): group for spec, group in wanted.items()
-    }
 
 
 class Roster:
@@ -73,6 +55,24 @@ class Roster:
         for number, status in enumerate(statuses[len(self.wanted) :], 1):
             status.name += f" (outgoing {number})"
         return statuses
+
+    def check_worth_waiting(self, needs: Needs, widest: Ready | None, others: Collection[Ready]) -> None:
+        """No connected replica can serve a request. Raise, unless one that may is about to be back."""
+        config = self._supervisor.config
+        patience = time.monotonic() - config.fleet.replica_wait_seconds
+        problems, could = [], False
+        by_group = {replica.group: replica.declared for replica in self if replica.declared}
+        for replica in self.wanted.values():
+            ready = replica.declared or by_group.get(replica.group)
+            ready = ready or at_most(replica.group, widest, config.processors)
+            problem = needs.unmet(ready)
+            if problem and not needs.allow(ready, others):
+                problems.append(problem)
+            elif self._supervisor.has_started and replica.down_since > patience:
+                return
+            else:
+                could = True
+        raise unavailable() if could or not problems else refusal(problems)
 
     async def resolve(self) -> None:
         names = [group.dns for group in self._supervisor.config.replicas if group.dns]

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from logitline.config import Config, ReplicaGroup
 
@@ -69,6 +70,24 @@ def share_cores(wanted: Sequence[int | None], cores: Sequence[int]) -> list[list
     if any(len(share) < (threads or 0) for share, threads in zip(shares, wanted, strict=True)):
         _log.warning("There are only %d cores, so some workers get fewer than their `threads`", len(cores))
     return shares
+
+
+def within_quota(wanted: dict[Spec, ReplicaGroup], threads: int) -> dict[Spec, ReplicaGroup]:
+    """Share a CPU quota out among the workers whose `threads` are not given.
+
+    Each keeps its share of all the cores, or every container on a host would crowd onto the first few.
+    """
+    on_cpu = {spec: group for spec, group in wanted.items() if spec.cpus}
+    given = [len(spec.cpus) for spec, group in on_cpu.items() if group.threads]
+    share = max((threads - sum(given)) // max(len(on_cpu) - len(given), 1), 1)
+
+    def limited(spec: Spec) -> Spec:
+        old, new = (f"--threads={count}" for count in (len(spec.cpus), min(len(spec.cpus), share)))
+        return replace(spec, command=tuple(new if word == old else word for word in spec.command))
+
+    return {
+        spec if group.threads or not spec.cpus else limited(spec): group for spec, group in wanted.items()
+    }
 
 
 def _gpus(group: ReplicaGroup) -> list[Sequence[int]]:

@@ -7,8 +7,9 @@ from collections.abc import Callable, Hashable
 
 from logitline.errors import RequestError
 from logitline.fleet.connection import Connection
+from logitline.fleet.declared import unavailable
 from logitline.fleet.phases import ConnectionPhase, UpdatePhase
-from logitline.fleet.placer import Placer, unavailable
+from logitline.fleet.placer import Placer
 from logitline.fleet.versions import Versions, WeightVersion
 from logitline_protocol.lines import Ready
 

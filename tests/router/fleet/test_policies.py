@@ -6,10 +6,9 @@ from hypothesis import strategies as st
 
 from logitline.config.loading import parse_config
 from logitline.fleet.liveness import Liveness
-from logitline.fleet.roster import within_quota
 from logitline.fleet.routing import PrefixMemory, prefix_blocks
 from logitline.fleet.sequence import TrackedSequence
-from logitline.fleet.specs import share_cores, specs_for
+from logitline.fleet.specs import share_cores, specs_for, within_quota
 from logitline.fleet.versions import Versions, WeightVersion
 from logitline_protocol.fake import FakeModel
 from logitline_protocol.lines import Status

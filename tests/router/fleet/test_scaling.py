@@ -7,6 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from logitline.errors import RequestError, StartupError
+from logitline.fleet.process import Child
 from tests.support.fleets import (
     answer,
     config_of,
@@ -126,3 +127,13 @@ async def test_a_replica_that_cannot_start_is_one_clear_error(command, message, 
         async with running_fleet({"command": command}):
             pass
     assert capsys.readouterr().err == ("10%\n" if "model" in message else "")
+
+
+async def test_a_child_is_reaped_where_its_dead_group_cannot_be_signalled(monkeypatch):
+    def killpg(group, number):
+        raise PermissionError
+
+    child = await Child.start(["true"], talks_on_stdout=False)
+    monkeypatch.setattr(os, "killpg", killpg)
+    await child.stop(gently=False)
+    assert child.process.returncode == 0
