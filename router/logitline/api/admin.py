@@ -12,8 +12,8 @@ from logitline.config.schema import PauseName
 from logitline.core import Service
 from logitline.dialects import administration
 from logitline.dialects.administration import AnyPauseName, PauseBody, ResumeBody
-from logitline.dialects.body import decode_query
-from logitline.dialects.strict import Name, Strict
+from logitline.dialects.bodies.decoding import decode_query
+from logitline.dialects.bodies.strict import Name, Strict
 from logitline.errors import RequestError
 
 _Id = Annotated[str, Meta(min_length=1, max_length=1024)]

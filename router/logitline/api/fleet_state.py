@@ -5,8 +5,8 @@ from msgspec import Struct
 
 from logitline.api.wire import json_response
 from logitline.core import Service
-from logitline.dialects.body import decode_query
-from logitline.dialects.strict import Strict
+from logitline.dialects.bodies.decoding import decode_query
+from logitline.dialects.bodies.strict import Strict
 
 
 class Paused(Struct):

@@ -13,9 +13,9 @@ from logitline.api import wire
 from logitline.api.failures import as_request_error, error_reply
 from logitline.core import Service
 from logitline.core.serving import Serving
-from logitline.dialects.body import decode
+from logitline.dialects.bodies.decoding import decode
 from logitline.dialects.call import SMALL_BODY, Call, perform
-from logitline.dialects.parts import json_parts
+from logitline.dialects.replies.deferred import json_parts
 
 _HEADER_NAME = re.compile("[ -~]{1,512}")
 _STREAM_HEADERS = {

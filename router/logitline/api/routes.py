@@ -13,15 +13,16 @@ from logitline.api.generation import serve_call, serve_function
 from logitline.api.outcome import Action, Outcome, report
 from logitline.core import Service
 from logitline.dialects.administration import LoadBody, PauseBody, UnloadBody, UpdateBody
-from logitline.dialects.anthropic import MessagesCall, TokenCount, count_tokens
-from logitline.dialects.anthropic_body import MessagesBody
+from logitline.dialects.blocks.anthropic import MessagesCall, TokenCount, count_tokens
+from logitline.dialects.blocks.anthropic_body import MessagesBody
+from logitline.dialects.blocks.responses import ResponsesCall
 from logitline.dialects.call import Call
-from logitline.dialects.chat import ChatCall
-from logitline.dialects.completions import CompletionCall
-from logitline.dialects.decisions import DecisionCall
-from logitline.dialects.generate import GenerateCall
-from logitline.dialects.responses import ResponsesCall
-from logitline.dialects.score import ScoreCall
+from logitline.dialects.labels.decisions import DecisionCall
+from logitline.dialects.labels.score import ScoreCall
+from logitline.dialects.openai.chat import ChatCall
+from logitline.dialects.openai.completions import CompletionCall
+from logitline.dialects.openai.tokens import TokensCall
+from logitline.dialects.sglang.generate import GenerateCall
 from logitline.dialects.tokenize import (
     DetokenizeBody,
     Detokenized,
@@ -30,7 +31,6 @@ from logitline.dialects.tokenize import (
     detokenize,
     tokenize,
 )
-from logitline.dialects.tokens import TokensCall
 from logitline.status import FleetStatus
 
 Access = Literal["open", "api", "admin"]

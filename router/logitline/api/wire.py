@@ -7,7 +7,7 @@ from typing import TypeVar, cast
 import msgspec
 from aiohttp import web
 
-from logitline.dialects.body import decode
+from logitline.dialects.bodies.decoding import decode
 from logitline.dialects.call import SMALL_BODY, perform
 from logitline.errors import RequestError
 from logitline.limits import Limits

@@ -38,7 +38,7 @@ def status(
 
 async def _greet_worker(address: str) -> str:
     """Its READY line. An orchestrator's probes use this."""
-    from logitline.fleet.handshake import Lost, greet
+    from logitline.fleet.replicas.handshake import Lost, greet
     from logitline_protocol.codec import ProtocolError, encode
     from logitline_protocol.links import KEY_VARIABLE, LinkClosed, ZmqLink
 

@@ -4,9 +4,9 @@ from typing import ClassVar, Literal
 
 from logitline.config.schema import OneLine, PauseName
 from logitline.core import Service
+from logitline.dialects.bodies.idle import ADAPTER, PAUSE, UPDATE, Idle
+from logitline.dialects.bodies.strict import Strict
 from logitline.dialects.call import new_id
-from logitline.dialects.idle import ADAPTER, PAUSE, UPDATE, Idle
-from logitline.dialects.strict import Strict
 from logitline.errors import RequestError
 
 AnyPauseName = Literal["hold", "wait", "abort", "keep", "retract", "in_place"]

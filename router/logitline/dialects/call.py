@@ -9,7 +9,7 @@ from logitline.core import Service
 from logitline.core.cancellation import in_thread
 from logitline.core.request import Delta, Fields, Request, in_dialect
 from logitline.core.serving import Serving
-from logitline.dialects.parts import json_parts, listed
+from logitline.dialects.replies.deferred import json_parts, listed
 from logitline.errors import RequestError
 
 Result = TypeVar("Result")
@@ -21,7 +21,7 @@ SMALL_BODY = 8192
 class Call(ABC):
     """One request in one dialect. It may be made on any thread, and is rendered on the event loop.
 
-    Its replies and frames may defer their long lists: see parts.py.
+    Its replies and frames may defer their long lists: see replies/deferred.py.
     """
 
     schema: ClassVar[type]

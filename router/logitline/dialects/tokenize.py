@@ -10,10 +10,10 @@ from logitline.core.reader import Reading
 from logitline.core.reply_parts import Part, Text
 from logitline.core.request import Item, Request, in_dialect
 from logitline.core.validate import context_exceeded
-from logitline.dialects.idle import DETOKENIZE, TOKENIZE, Idle
-from logitline.dialects.messages import Effort, Messages, chat_prompt
-from logitline.dialects.strict import Strict
-from logitline.dialects.tools import FunctionTool
+from logitline.dialects.bodies.idle import DETOKENIZE, TOKENIZE, Idle
+from logitline.dialects.bodies.strict import Strict
+from logitline.dialects.fields.messages import Effort, Messages, chat_prompt
+from logitline.dialects.fields.tools import FunctionTool
 from logitline.errors import RequestError
 from logitline_protocol.lines import Done, Params, Token
 

@@ -11,18 +11,18 @@ import msgspec
 
 from logitline.core import Service
 from logitline.core.request import in_dialect
-from logitline.dialects.anthropic import MessagesCall
-from logitline.dialects.body import decode
+from logitline.dialects.blocks.anthropic import MessagesCall
+from logitline.dialects.blocks.responses import ResponsesCall
+from logitline.dialects.bodies.decoding import decode
 from logitline.dialects.call import Call
-from logitline.dialects.chat import ChatCall
-from logitline.dialects.completions import CompletionCall
-from logitline.dialects.decisions import DecisionCall
-from logitline.dialects.generate import GenerateCall
-from logitline.dialects.generate_body import GenerateBody
-from logitline.dialects.parts import json_parts, to_builtins
-from logitline.dialects.responses import ResponsesCall
-from logitline.dialects.score import ScoreCall
-from logitline.dialects.tokens import TokensCall
+from logitline.dialects.labels.decisions import DecisionCall
+from logitline.dialects.labels.score import ScoreCall
+from logitline.dialects.openai.chat import ChatCall
+from logitline.dialects.openai.completions import CompletionCall
+from logitline.dialects.openai.tokens import TokensCall
+from logitline.dialects.replies.deferred import json_parts, to_builtins
+from logitline.dialects.sglang.generate import GenerateCall
+from logitline.dialects.sglang.generate_body import GenerateBody
 from logitline.errors import RequestError
 
 DIALECTS: dict[str, type[Call]] = {

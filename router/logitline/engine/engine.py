@@ -17,11 +17,11 @@ from logitline.core.cancellation import in_thread
 from logitline.dialects import administration
 from logitline.dialects.administration import LoadBody, PauseBody, UnloadBody, UpdateBody
 from logitline.dialects.call import Call
-from logitline.dialects.chat import ChatCall
-from logitline.dialects.decisions import DecisionCall
-from logitline.dialects.generate import GenerateCall
-from logitline.dialects.generate_body import GenerateBody
-from logitline.dialects.score import ScoreCall
+from logitline.dialects.labels.decisions import DecisionCall
+from logitline.dialects.labels.score import ScoreCall
+from logitline.dialects.openai.chat import ChatCall
+from logitline.dialects.sglang.generate import GenerateCall
+from logitline.dialects.sglang.generate_body import GenerateBody
 from logitline.dialects.tokenize import TokenizeBody, tokenize
 from logitline.engine import calls
 from logitline.engine.runtime import Runtime

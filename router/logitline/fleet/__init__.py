@@ -4,9 +4,9 @@ A request goes fleet -> placer -> routing -> connection, and its lines come back
 connection -> placer -> sequence -> ticket. Replicas go specs -> roster -> replica -> process.
 """
 
-from logitline.fleet.adapters import unknown_adapter
-from logitline.fleet.binding import Adapter, Segment, segments
+from logitline.fleet.admin.adapters import unknown_adapter
 from logitline.fleet.fleet import Fleet
-from logitline.fleet.ticket import Ticket
+from logitline.fleet.requests.ticket import Ticket
+from logitline.fleet.rules.binding import Adapter, Segment, segments
 
 __all__ = ["Adapter", "Fleet", "Segment", "Ticket", "segments", "unknown_adapter"]

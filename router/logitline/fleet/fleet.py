@@ -8,18 +8,18 @@ from typing import Any, TypeVar
 from logitline.config import Config
 from logitline.config.schema import PauseName
 from logitline.errors import RequestError, StartupError
-from logitline.fleet.adapters import Adapters, unknown_adapter
-from logitline.fleet.binding import Adapter, Binding
-from logitline.fleet.connection import Connection
-from logitline.fleet.declared import unavailable, widest
-from logitline.fleet.errand import Errand
-from logitline.fleet.flush import flush_caches
-from logitline.fleet.model import RouterModel
-from logitline.fleet.placer import Placer
-from logitline.fleet.roster import Roster
-from logitline.fleet.ticket import Ticket
-from logitline.fleet.updates import Updater
-from logitline.fleet.versions import INITIAL_VERSION, WeightVersion
+from logitline.fleet.admin.adapters import Adapters, unknown_adapter
+from logitline.fleet.admin.flush import flush_caches
+from logitline.fleet.admin.updates import Updater
+from logitline.fleet.replicas.connection import Connection
+from logitline.fleet.replicas.roster import Roster
+from logitline.fleet.requests.errand import Errand
+from logitline.fleet.requests.placer import Placer
+from logitline.fleet.requests.ticket import Ticket
+from logitline.fleet.rules.binding import Adapter, Binding
+from logitline.fleet.rules.declared import unavailable, widest
+from logitline.fleet.rules.model import RouterModel
+from logitline.fleet.rules.versions import INITIAL_VERSION, WeightVersion
 from logitline.metrics import Metrics
 from logitline.status import AdapterStatus, FleetStatus
 from logitline_protocol.lines import Begin, Ready

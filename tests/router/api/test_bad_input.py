@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from logitline.api.routes import ROUTES
-from logitline.dialects.generate_body import SamplingParams
+from logitline.dialects.sglang.generate_body import SamplingParams
 from tests.support.api import CHAT, COMPLETIONS, HELLO
 
 

@@ -2,7 +2,7 @@ import queue
 import threading
 
 from logitline.core import cancellation
-from logitline.dialects.completions import CompletionCall
+from logitline.dialects.openai.completions import CompletionCall
 from tests.support.api import COMPLETIONS
 
 

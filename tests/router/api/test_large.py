@@ -9,10 +9,10 @@ import msgspec
 import pytest
 
 from logitline.core.stems import Stems
-from logitline.dialects import parts
-from logitline.dialects.body import decode
-from logitline.dialects.completions import CompletionBody
-from logitline.dialects.structure import count_numbers
+from logitline.dialects.bodies.decoding import decode
+from logitline.dialects.bodies.scanning import count_numbers
+from logitline.dialects.openai.completions import CompletionBody
+from logitline.dialects.replies import deferred
 from logitline.limits import Limits
 from logitline_protocol import links
 from tests.support.api import CHAT, COMPLETIONS, HELLO, comparable, joined, running_api
@@ -78,21 +78,21 @@ def test_a_prompt_is_scored_once_for_all_its_choices(slow_api, monkeypatch):
 def test_the_size_of_a_replys_parts_changes_no_byte(api, monkeypatch, part, path, body):
     body = body | {"seed": 1, "n": 2, "return_token_ids": True, "logprob_token_ids": [4]}
     whole = comparable(api.ok(path, body))
-    monkeypatch.setattr(parts, "PART", part)
+    monkeypatch.setattr(deferred, "PART", part)
     assert json.dumps(comparable(api.ok(path, body))) == json.dumps(whole)
 
 
 def test_deferred_values_are_written_as_the_whole_ones_would_be(monkeypatch):
-    monkeypatch.setattr(parts, "PART", 4)
+    monkeypatch.setattr(deferred, "PART", 4)
 
     def reply():
-        inner = lambda some: [parts.listed(n, 1, list) for n in some]  # noqa: E731
-        return {"a": parts.listed(9, 2, inner), "b": "\0", "c": parts.binary(11, 1, bytes)}
+        inner = lambda some: [deferred.listed(n, 1, list) for n in some]  # noqa: E731
+        return {"a": deferred.listed(9, 2, inner), "b": "\0", "c": deferred.binary(11, 1, bytes)}
 
     expected = {"a": [list(range(n)) for n in range(9)], "b": "\0"}
     expected["c"] = base64.b64encode(bytes(range(11))).decode()
-    assert b"".join(parts.json_parts(reply())) == msgspec.json.encode(expected)
-    assert parts.to_builtins(reply()) == expected
+    assert b"".join(deferred.json_parts(reply())) == msgspec.json.encode(expected)
+    assert deferred.to_builtins(reply()) == expected
 
 
 def test_many_ids_are_read_into_arrays_and_give_the_same_reply(api):
@@ -109,7 +109,7 @@ def test_many_ids_are_read_into_arrays_and_give_the_same_reply(api):
 def test_numbers_are_counted_wherever_a_piece_of_the_body_ends(monkeypatch):
     body = json.dumps({"a\\": ['1,"[2', 12.5e-30, -3, {"\\\\": [0, True, "\\"]}], "b": 777}).encode()
     for size in range(1, 9):
-        monkeypatch.setattr("logitline.dialects.structure._PIECE", size)
+        monkeypatch.setattr("logitline.dialects.bodies.scanning._PIECE", size)
         assert count_numbers(body, Limits()) == 4
 
 

@@ -10,7 +10,7 @@ from logitline import Engine, RequestError, StartupError, server
 from logitline.cli.app import app
 from logitline.config.loading import parse_config
 from logitline.engine.sglang_arguments import worker_keys
-from logitline.fleet.specs import specs_for
+from logitline.fleet.rules.specs import specs_for
 from tests.release.checkpoints import write_checkpoint
 from tests.support.api import HELLO, comparable, joined
 from tests.support.server import fake_engines

@@ -1,0 +1,1 @@
+"""From a body's bytes to a schema, within the limits."""

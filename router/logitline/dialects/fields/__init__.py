@@ -1,0 +1,1 @@
+"""Request fields that several dialects have, and what they become."""

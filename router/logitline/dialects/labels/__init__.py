@@ -1,0 +1,1 @@
+"""Routes that give the probabilities of labels, and no text."""

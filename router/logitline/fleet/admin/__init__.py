@@ -1,0 +1,1 @@
+"""What changes every replica: weights, adapters and caches."""

@@ -1,0 +1,1 @@
+"""Keeps the wanted replicas running and connected."""

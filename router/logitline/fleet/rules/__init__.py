@@ -1,0 +1,1 @@
+"""The fleet's pure logic, with no I/O or clock."""
