@@ -11,10 +11,10 @@ import time
 import pytest
 
 from logitline import Engine
+from tests.e2e.test_deploy import free_port
 from tests.e2e.test_tensor_parallel import (
     HEADS,
     assert_same_replies_after,
-    listening,
     manifests,
     replies,
     write_files,
@@ -152,24 +152,23 @@ def test_the_manifests_ranks_work_across_namespaces_and_end_when_the_cable_is_cu
     [container] = manifests()[0]["spec"]["template"]["spec"]["containers"]
     address, copy = f"ipc://{folder}/socket", shutil.copytree(config["model"], folder / "copy")
     with contextlib.ExitStack() as stack:
-        nodes = []
+        nodes = [None, None]
         for index, model in (1, copy), (0, config["model"]):
-            text = " ".join(container["args"]).replace("logitline-group-0.logitline-group", HOSTS[0])
-            text = text.replace("tcp://0.0.0.0:5555", address).replace("parallel=2", "parallel=3")
-            text = (
-                text.replace("$(MODEL)", str(model)).replace("$(INDEX)", str(index)).replace("$(CORES)", "1")
-            )
-            fuse = f"--processor=fuse={config['processors']['fuse']}"
-            nodes.insert(
-                0,
-                stack.enter_context(subprocess.Popen([*namespaces[index], *LOGITLINE, *text.split(), fuse])),
-            )
-            stack.callback(nodes[0].kill)
+            changes = {"logitline-group-0.logitline-group": HOSTS[0], "tcp://0.0.0.0:5555": address}
+            changes |= {"parallel=2": "parallel=3", "$(MODEL)": model, "$(INDEX)": index, "$(CORES)": 1}
+            text = " ".join([*container["args"], f"--processor=fuse={config['processors']['fuse']}"])
+            for old, new in changes.items():
+                text = text.replace(old, str(new))
+            command = [*namespaces[index], *LOGITLINE, *text.split()]
+            nodes[index] = stack.enter_context(subprocess.Popen(command))
+            stack.callback(nodes[index].kill)
         server = stack.enter_context(serve(config | {"replicas": [{"address": address}, {"threads": 1}]}))
         assert len({replica["fingerprint"] for replica in both(server)}) == 1
         ranks = [ranks_of(node.pid) for node in nodes]
         assert [len(own) for own in ranks] == [1, 2]
-        assert [listening(own) for own in ranks] == [{host} for host in HOSTS]
+        for within, host in zip(namespaces, HOSTS, strict=True):
+            sockets = subprocess.check_output([*within, "ss", "-Hltn"], text=True).splitlines()
+            assert {line.split()[3].rpartition(":")[0] for line in sockets} == {host}
         expected = replies(server)
         assert all(replica["served"] for replica in both(server))
 
@@ -178,3 +177,17 @@ def test_the_manifests_ranks_work_across_namespaces_and_end_when_the_cable_is_cu
         assert replies(server) == expected
         assert [node.wait(60) for node in nodes] == [1, 1] and time.monotonic() - cut < LEASE
         assert not is_running(ranks[1][1])
+
+
+def test_sigterm_to_rank_0_ends_the_other_machine_without_an_error(config, folder):
+    address, rendezvous = f"ipc://{folder}/ended", f"127.0.0.1:{free_port()}"
+    command = [*LOGITLINE, "worker", config["model"], f"--listen={address}", f"--rendezvous={rendezvous}"]
+    command += ["--tensor-parallel=2", "--nodes=2"]
+    with contextlib.ExitStack() as stack:
+        nodes = []
+        for index in range(2):
+            nodes.append(stack.enter_context(subprocess.Popen([*command, f"--node-rank={index}"])))
+            stack.callback(nodes[-1].kill)
+        wait_for(lambda: subprocess.run([*LOGITLINE, "status", address]).returncode == 0, 300)
+        nodes[0].terminate()
+        assert [node.wait(60) for node in nodes] == [0, 0]
