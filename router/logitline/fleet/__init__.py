@@ -2,6 +2,7 @@
 
 A request goes fleet -> placer -> routing -> connection, and its lines come back
 connection -> placer -> sequence -> ticket. Replicas go specs -> roster -> replica -> process.
+Each folder imports only those after it: admin, requests, replicas, rules.
 """
 
 from logitline.fleet.admin.adapters import unknown_adapter
