@@ -37,9 +37,9 @@ def _fields(kind: np.dtype[Any], arguments: dict[str, Any]) -> tuple[Any, ...]:
         if isinstance(value, dict):
             value = _fields(kind[name], value)
         elif isinstance(value, np.ndarray):
-            value, stride = value.ctypes.data, value.strides[0] // value.itemsize
+            stride, value = value.strides[0] // value.itemsize, value.ctypes.data
         elif isinstance(value, Tensor):
-            value, stride = value.data_ptr(), value.stride(0)
+            stride, value = value.stride(0), value.data_ptr()
         elif value is None:  # which NumPy spreads over a whole record
             value = stride = 0
         given[name] = value
