@@ -40,15 +40,14 @@ def _group(text: str, **options: Any) -> Any:
 
 @app.command()
 def worker(
+    invocation: typer.Context,
     model: Annotated[str, typer.Argument(help="A Hugging Face name or a folder.")],
     listen: Listen = "stdio",
     allow_unauthenticated: AllowUnauthenticated = False,
     exit_with_stdin: ExitWithStdin = False,
     threads: Annotated[int | None, _count("Kernel threads. Default: one for each usable core.")] = None,
     cpus: Annotated[str | None, typer.Option(metavar="0,1", help="Run on these cores only.")] = None,
-    slots: Annotated[
-        int | None, _count("Sequences that run at once; more are queued. Default: 64, or 256 on CUDA.")
-    ] = None,
+    slots: Annotated[int, _count("Sequences that run at once; more are queued. On CUDA, 256.")] = 64,
     context: Annotated[
         int | None, _count("Longest sequence. Default: the model's, if the cache holds it.")
     ] = None,
@@ -125,8 +124,9 @@ def worker(
                 return
             draft = Checkpoint(draft_model, report) if draft_model else None
             processors = load_processors(specs)
+            asked = slots if _was_given(invocation, "slots") else None  # or else the back end decides
             settings = Settings(
-                slots, context, kv_tokens, step_tokens, speculation, weight_version, processors, draft
+                asked, context, kv_tokens, step_tokens, speculation, weight_version, processors, draft
             )
             checkpoint = Checkpoint(model, report, revision, tokenizer)
             backend = own_backend(checkpoint.is_quantized)
@@ -136,6 +136,11 @@ def worker(
         if ranks:
             ranks.watch(_SHARE_OF_THE_LEASE * lease_seconds)
         serve(engine, listener)
+
+
+def _was_given(invocation: typer.Context, option: str) -> bool:
+    source = invocation.get_parameter_source(option)
+    return source is not None and source.name != "DEFAULT"
 
 
 def _take_cores(cpus: str | None) -> int:

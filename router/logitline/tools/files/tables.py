@@ -29,6 +29,7 @@ def read_csv(path: str, name: str, delimiter: str, skip_rows: int, lacks: Lacks)
     with pa.OSFile(path) as file:
         size = file.size()
         _require_utf8(path, name)
+        file.seek(0)  # on macOS, all who open /dev/fd/N share one position
         reader = csv.open_csv(
             file,
             csv.ReadOptions(use_threads=False, block_size=_CSV_BLOCK, skip_rows=skip_rows),
@@ -69,6 +70,7 @@ def read_csv(path: str, name: str, delimiter: str, skip_rows: int, lacks: Lacks)
 def _require_utf8(path: str, name: str) -> None:
     """Before the first row, because Arrow would fail on a whole block, and name no line."""
     with open(path, "rb") as file:
+        file.seek(0)
         for number, line in enumerate(file, 1):
             try:
                 line.decode()
