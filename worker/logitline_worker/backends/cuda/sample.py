@@ -1,6 +1,6 @@
 """Top-k, top-p, min-p and the draw, by the rules in `backends.picks`. Nothing is sorted.
 
-The only sums are of integers, so their order cannot matter.
+The sums that decide a result are of integers, so their order cannot matter.
 """
 
 import triton
