@@ -118,9 +118,8 @@ class Runner:
             if (first := sequence.unrouted) is not None:
                 work.experts = self._experts(work, range(first, work.end + len(work.draft)))
             if scored:
-                read.append(
-                    span._replace(start=scored.start, tokens=sequence.ids[scored.start : scored.stop])
-                )
+                tokens = sequence.ids[scored.start : scored.stop]
+                read.append(span._replace(start=scored.start, tokens=tokens))
             if work.samples:
                 if span.start != (last := work.end - 1):
                     span = span._replace(start=last, tokens=[sequence.ids[last], *work.draft])
@@ -138,13 +137,10 @@ class Runner:
             sequence, carry = work.sequence, _NO_CARRY
             start, digest = sequence.computed, sequence.root.adapter
             if target := sequence.target:
-                carry = Carry(
-                    sequence.state.number if sequence.state else FRESH, target.number, work.end - start
-                )
-            tokens, adapter = (
-                sequence.ids[start : work.end] + work.draft,
-                self.adapters[digest] if digest else None,
-            )
+                source = sequence.state.number if sequence.state else FRESH
+                carry = Carry(source, target.number, work.end - start)
+            tokens = sequence.ids[start : work.end] + work.draft
+            adapter = self.adapters[digest] if digest else None
             spans.append(_span((start, tokens, sequence.table, sequence.window_table, carry, adapter)))
         self.extend_by([span for span in spans if span.tokens])
         return spans

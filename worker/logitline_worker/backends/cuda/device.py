@@ -81,7 +81,8 @@ def _why_none() -> str:
     if not torch.version.cuda:
         return f"torch {torch.__version__} is built without CUDA"
     try:
-        torch.cuda.init()  # which raises what is_available() keeps to itself
+        # It raises what is_available() keeps to itself.
+        torch.cuda.init()  # type: ignore[no-untyped-call]
     except RuntimeError as error:
         text = " ".join(str(error).split())
         if old := re.search(r"too old \(found version (\d+)", text):
