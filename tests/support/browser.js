@@ -1,4 +1,4 @@
-// Works the page from within, for the steps on the way to what a test is about. A pointer's click costs ten times as much.
+// Works the page from within, for the steps on the way to what a test is about. Real input costs far more.
 
 (() => {
   const PATIENCE_MS = 30_000;

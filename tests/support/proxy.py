@@ -12,11 +12,11 @@ class _Handler(BaseHTTPRequestHandler):
     def forward(self):
         if not self.path.startswith(f"{PREFIX}/"):
             return self.send_error(404)
-        if self.server.upstream is None:
+        if (upstream := self.server.upstream) is None:
             return self.send_error(502)
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         headers = {name: value for name, value in self.headers.items() if name != "Host"}
-        with contextlib.closing(http.client.HTTPConnection(*self.server.upstream.address)) as connection:
+        with contextlib.closing(http.client.HTTPConnection(*upstream.address)) as connection:
             connection.request(self.command, self.path.removeprefix(PREFIX), body, headers)
             reply = connection.getresponse()
             self.send_response_only(reply.status)

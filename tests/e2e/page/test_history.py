@@ -65,6 +65,9 @@ def test_a_reload_in_mid_reply_keeps_what_had_come(tab, slow):
     tab.open(slow.url).start("Once", max_tokens=8000, seed=1)
     expect(tab.tokens.nth(3)).to_be_visible()
     shown = tab.tokens.all_text_contents()
+    tab.page.evaluate(
+        "import('./static/js/storage.js').then((s) => s.loadRuns())"
+    )  # waits for earlier writes
     tab.reload()
     kept = tab.tokens.all_text_contents()
     assert kept and kept[: len(shown)] == shown[: len(kept)]

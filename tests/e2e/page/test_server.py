@@ -92,6 +92,7 @@ def test_a_stream_is_stopped_or_breaks_off_with_its_tokens_kept_and_the_replicas
     (busy,) = (replica for replica in slow.ok("/status")["replicas"] if replica["in_flight"])
     os.kill(busy["pid"], signal.SIGKILL)  # these engines do not declare `exact`, so the reply cannot resume
     expect(tab.error).to_contain_text("replica")
+    tab.settle()
     tab.reload()
     expect(tab.status).to_have_text("It broke off")
     expect(tab.part("cause")).to_contain_text("replica")
@@ -179,7 +180,7 @@ def test_weights_that_change_in_mid_reply_get_a_row_of_their_own(tab, gpt2, tmp_
     tab.open(gpt2.url).start("Once", max_tokens=8000, seed=1)
     expect(tab.tokens.first).to_be_visible()
     gpt2.ok("/update_weights_from_disk", {"model_path": str(tmp_path), "keep_requests": True})
-    expect(tab.tokens.nth(tab.tokens.count() + 20)).to_be_visible()
+    complete(gpt2, "Beside it", max_tokens=5, ignore_eos=True)  # so it has had steps under the new weights
     gpt2.ok("/abort_request", {"abort_all": True})
     expect(tab.status).to_have_text("The server aborted it")
     expect(tab.figure("Fingerprint")).to_have_text([FINGERPRINT, loaded_fingerprint(str(tmp_path))])

@@ -15,13 +15,13 @@ import { mountWorkbench } from "./workbench.js";
 // What a continuation takes from the run that it continues, whatever the form says by now.
 const INPUTS = ["text", "system", "tools", "effort"];
 
-/** `step` is what the form starts. `more` is what Chat adds to the view. */
-export function mountExplorer(section, step, more = {}) {
+/** `step` is what the form starts. `chat` has Chat's own `extend`, and what it adds to the workbench's view. */
+export function mountExplorer(section, step, chat = {}) {
   const compares = section.dataset.view === "compare";
   const scale = compares ? DIFFERENCE : SURPRISE;
   const parts = build(section, scale);
   const fields = [...parts.form.elements].filter((field) => field.name);
-  const read = () => ({ ...readFields(fields), ...more.read?.() });
+  const read = () => ({ ...readFields(fields), ...chat.read?.() });
   let run = null;
   let selected = null; // {passage, index}, both counted from 0
   let pinned = false; // a click or a key chose it, so pointing does not change it
@@ -62,16 +62,16 @@ export function mountExplorer(section, step, more = {}) {
     }
     run = next;
     enable(parts.more, !busy && run?.result.length > 0 && !["stop", "tool_calls"].includes(run.ending));
-    more.draw?.(run, busy);
+    chat.draw?.(run, busy);
     drawSelection();
   }
 
   function goOn(title, passages, picked) {
     if (!isValid(fields.filter((field) => !INPUTS.includes(field.name)))) return;
     const { id: continues, form: made } = run;
-    const form = { ...read(), ...Object.fromEntries(INPUTS.map((name) => [name, made[name]])), ...more.unsent };
+    const form = { ...read(), ...Object.fromEntries(INPUTS.map((name) => [name, made[name]])), ...chat.unsent };
     bench.start(title, form, async function* (signal) {
-      for await (const known of (more.extend ?? extend)(passages, picked, form, signal)) yield { ...known, continues };
+      for await (const known of (chat.extend ?? extend)(passages, picked, form, signal)) yield { ...known, continues };
     });
   }
 
@@ -97,15 +97,15 @@ export function mountExplorer(section, step, more = {}) {
     if (key === "Escape") target.matches("button.bar") ? reader.focus() : release();
   });
   addCheck(parts.form.elements.seed, (seed) => !Number.isSafeInteger(+seed) && "The seed must be a whole number, or empty.");
-  wireForm(parts.form, "unsent" in more);
+  wireForm(parts.form, "unsent" in chat);
   if (compares) offerSecondModel(parts);
 
   const bench = mountWorkbench(section, {
-    unsent: more.unsent,
+    unsent: chat.unsent,
     read,
     fill(form, shown) {
       fillFields(fields, form);
-      more.fill?.(form, shown);
+      chat.fill?.(form, shown);
     },
     title: (form) => form.text || "Results of tools",
     step,
@@ -114,7 +114,7 @@ export function mountExplorer(section, step, more = {}) {
   const nothing = async function* () {
     yield { result: [], requests: [], ending: "cleared" };
   };
-  return { ...bench, clear: (title) => run?.result.length && bench.start(title, { ...read(), ...more.unsent }, nothing) };
+  return { ...bench, clear: (title) => run?.result.length && bench.start(title, { ...read(), ...chat.unsent }, nothing) };
 }
 
 function offerSecondModel({ form, alone }) {

@@ -9,7 +9,7 @@ import { looksSpecial, marked, spell } from "./spelling.js";
 const HOVER_MS = 70;
 
 /** `choose` has `point` and `pin`, which take a place: {passage, index}. */
-export function mountReader({ scroller, welcome, blocks: list }, choose) {
+export function mountReader({ scroller, welcome, inspector, blocks: list }, choose) {
   const drawn = new WeakMap(); // each token's node, which keeps the focus for as long as the token is shown
   const places = new WeakMap();
   let nodes = []; // by passage and index
@@ -89,7 +89,7 @@ export function mountReader({ scroller, welcome, blocks: list }, choose) {
       if (!selected) return;
       const [frame, box] = [scroller, selected].map((each) => each.getBoundingClientRect());
       if (box.bottom <= frame.top || box.top >= frame.bottom) scroller.scrollTop += box.top - frame.top - frame.height / 2;
-      if (page) uncover(selected, scroller.closest(".explorer").querySelector(".inspector"));
+      if (page) uncover(selected, inspector);
     },
 
     focus: () => selected?.focus(),
@@ -117,8 +117,8 @@ function tokenNode(token, text) {
 /** On a narrow screen the inspector lies over the foot of the page. */
 function uncover(node, cover) {
   if (getComputedStyle(cover).position !== "fixed") return;
-  const { bottom, height } = node.getBoundingClientRect();
-  scrollBy(0, Math.max(0, bottom + height - cover.getBoundingClientRect().top));
+  const { top, bottom, height } = node.getBoundingClientRect();
+  scrollBy(0, Math.min(top - height, Math.max(0, bottom + height - cover.getBoundingClientRect().top)));
 }
 
 function neighbour(nodes, index, key) {
