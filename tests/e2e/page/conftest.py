@@ -52,6 +52,13 @@ def slow():
         yield slow
 
 
+@pytest.fixture(scope="package")
+def gpt2():
+    engines = fake_engines("--vocab", 50_257, "--step-delay", 0.02)
+    with running_api(engines, model="openai-community/gpt2") as gpt2:
+        yield gpt2
+
+
 @pytest.fixture
 def tab(window, server):
     """Not yet open."""

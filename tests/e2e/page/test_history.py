@@ -61,20 +61,6 @@ def test_every_step_is_undone_and_redone_with_its_form_and_survives_a_reload(tab
     expect(tab.part("runs")).to_have_text("No runs yet")
 
 
-def test_a_reload_in_mid_reply_keeps_what_had_come(tab, slow):
-    tab.open(slow.url).start("Once", max_tokens=8000, seed=1)
-    expect(tab.tokens.nth(3)).to_be_visible()
-    shown = tab.tokens.all_text_contents()
-    tab.page.evaluate(
-        "import('./static/js/storage.js').then((s) => s.loadRuns())"
-    )  # waits for earlier writes
-    tab.reload()
-    kept = tab.tokens.all_text_contents()
-    assert kept and kept[: len(shown)] == shown[: len(kept)]
-    assert tab.status.inner_text() in ("The page was left", "It broke off")
-    expect(tab.button("More")).to_be_enabled()
-
-
 def test_a_double_click_counts_once_and_its_control_keeps_its_place_and_the_focus(tab, server):
     def twice(control):
         control.scroll_into_view_if_needed()

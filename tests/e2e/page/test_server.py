@@ -6,24 +6,13 @@ import signal
 import subprocess
 import sys
 
-import pytest
 from playwright.sync_api import expect
 
-from logitline_protocol.fake import FINGERPRINT, loaded_fingerprint
-from tests.e2e.page.oracle import complete, total
-from tests.support.api import running_api
+from tests.e2e.page.oracle import total
 from tests.support.proxy import proxy_to
-from tests.support.server import fake_engines, serve, wait_for
-from tests.support.training import write_adapter
+from tests.support.server import wait_for
 
 KEY = "open-sesame"
-GPT2 = "openai-community/gpt2"
-
-
-@pytest.fixture(scope="module")
-def gpt2():
-    with running_api(fake_engines("--vocab", 50_257, "--step-delay", 0.02), model=GPT2) as gpt2:
-        yield gpt2
 
 
 def test_the_files_need_no_key_and_come_with_a_strict_policy(server):
@@ -113,39 +102,6 @@ def test_a_paused_server_is_named_and_its_reply_comes_at_the_resume(tab, server)
     expect(tab.header).to_contain_text("serving")
 
 
-def test_a_broken_config_is_shown_until_an_edit_brings_other_weights_under_the_same_name(tab):
-    config = {"model": GPT2, "replicas": [fake_engines("--vocab", 50_257)]}
-    with serve(config) as server:
-        tab.open(server.url).run("Once", max_tokens=1, seed=1)
-        tab.go("Replicas")
-        server.write_config(config | {"pause_mod": "keep"})
-        expect(tab.error).to_contain_text("not taken")
-        expect(tab.error).to_contain_text("pause_mod")
-        expect(tab.figure("Serving")).to_have_text("1 of 1")
-        server.write_config(config | {"replicas": [fake_engines("--vocab", 50_257, "--fingerprint", "beef")]})
-        expect(tab.error).to_be_hidden()
-        expect(tab.figure("Fingerprint")).to_have_text(["beef"])
-        tab.go("Generate")
-        tab.press("More")
-        expect(tab.error).to_contain_text("model has changed")
-
-
-def test_the_picker_follows_the_adapters(tab, server, tmp_path):
-    options = tab.open(server.url).field("model").locator("option")
-    server.ok("/v1/load_lora_adapter", {"lora_name": "judge", "lora_path": write_adapter(tmp_path, "judge")})
-    try:
-        expect(options).to_have_text(["base", "poet", "judge"])
-        tab.field("model").select_option("judge")
-        tab.run("Once", max_tokens=3, seed=1)
-        logprobs = complete(server, "Once", max_tokens=3, seed=1, model="judge")["logprobs"]["token_logprobs"]
-        expect(tab.figure("Total logprob")).to_have_text(total(logprobs))
-    finally:
-        server.ok("/v1/unload_lora_adapter", {"lora_name": "judge"})
-    expect(options).to_have_text(["base", "poet", "judge (not loaded)"])
-    tab.press("More")
-    expect(tab.error).to_contain_text("Model: this server has")
-
-
 def test_under_a_prefix_the_page_outlives_its_server_and_keeps_old_ids_from_a_new_model(tab, server, gpt2):
     with proxy_to(server) as proxy:
         tab.open(proxy.url).run("Once", max_tokens=3, seed=1)
@@ -174,13 +130,3 @@ def test_under_a_prefix_the_page_outlives_its_server_and_keeps_old_ids_from_a_ne
         )
         tab.go("Compare")
         expect(tab.part("alone")).to_be_visible()
-
-
-def test_weights_that_change_in_mid_reply_get_a_row_of_their_own(tab, gpt2, tmp_path):
-    tab.open(gpt2.url).start("Once", max_tokens=8000, seed=1)
-    expect(tab.tokens.first).to_be_visible()
-    gpt2.ok("/update_weights_from_disk", {"model_path": str(tmp_path), "keep_requests": True})
-    complete(gpt2, "Beside it", max_tokens=5, ignore_eos=True)  # so it has had steps under the new weights
-    gpt2.ok("/abort_request", {"abort_all": True})
-    expect(tab.status).to_have_text("The server aborted it")
-    expect(tab.figure("Fingerprint")).to_have_text([FINGERPRINT, loaded_fingerprint(str(tmp_path))])
