@@ -20,7 +20,7 @@ TRY_TORCH_INDEX = $(BIN)/pip install --no-deps --retries 1 --index-url $(TORCH_I
 # pip's options for another Python and processor. It matches the version of glibc exactly.
 wheels_for = --only-binary :all: --python-version $(1) $(foreach glibc,17 26 27 28 31 34,--platform manylinux_2_$(glibc)_$(2))
 
-.PHONY: install serve test test-models test-groups test-clients test-sdks test-trainers test-gpu gpu-wheels test-arm lint
+.PHONY: install serve test test-page test-models test-groups test-clients test-sdks test-trainers test-gpu gpu-wheels test-arm lint
 
 install: .venv/installed
 
@@ -63,6 +63,10 @@ serve: .venv/installed
 
 test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+test-page: .venv/installed-dev
+	$(BIN)/pytest tests/e2e/page/firefox.py $(ARGS)
+	$(BIN)/pytest tests/e2e/page/test_*.py tests/e2e/page/changes.py $(ARGS)
 
 test-models: .venv/installed-dev
 	$(BIN)/pytest tests/e2e/real_weights.py tests/e2e/real_gguf.py tests/worker/models/real_adapters.py tests/worker/backends/instruction_sets.py \
