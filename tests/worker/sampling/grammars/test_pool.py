@@ -8,11 +8,13 @@ from types import SimpleNamespace
 import psutil
 import pytest
 from msgspec.structs import replace
+from tokenizers import Tokenizer
 
-from logitline_protocol.lines import Done, Error, Token
+from logitline_protocol.lines import Done, Error, Params, Token
 from logitline_worker.sampling.grammars import compilations, limits, pool
 from logitline_worker.sampling.grammars.channel import Answer, Channel
 from logitline_worker.sampling.grammars.tasks import Compilation, Lane
+from logitline_worker.sampling.vocabulary import bits_of
 from logitline_worker.scheduling.scheduler import Plan
 from tests.support.tiny_model import END_ID
 from tests.support.worker import alone, make_worker, request, run
@@ -204,3 +206,17 @@ def test_drafted_tokens_beyond_the_place_where_the_grammar_fails_are_never_sent(
             worker, request([1], 30, grammar_kind="regex", grammar="#+", stop_ids=(END_ID,), min_tokens=30)
         )
         assert (len(reply.tokens), reply.reason) == (place, "grammar")
+
+
+def test_grammars_work_on_a_system_without_files_in_memory(tiny, monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    saved = (tiny / "tokenizer.json").read_text()
+    tokenizer = Tokenizer.from_str(saved)
+    size = tokenizer.get_vocab_size()
+    grammars = pool.GrammarPool(saved, size, [END_ID])
+    grammar = grammars.open(Params(grammar_kind="regex", grammar="a"))
+    grammar.want([], [])
+    while not grammar.ready:
+        grammars.advance(1, idle=True)
+    [mask] = grammar.masks()
+    assert mask.tolist() == bits_of([tokenizer.token_to_id("a")], size).tolist()

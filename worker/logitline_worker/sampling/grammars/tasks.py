@@ -2,6 +2,7 @@
 
 import json
 import os
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -243,7 +244,9 @@ class Grammar(Task):
 @contextmanager
 def in_memory(value: object) -> Iterator[IO[str]]:
     """A file of JSON. Unlike a socket, it takes any size without waiting for a reader."""
-    with open(os.memfd_create("grammar"), "w+") as file:
+    # macOS has no files in memory, and a container may have no folder to write to.
+    has_any = hasattr(os, "memfd_create")
+    with open(os.memfd_create("grammar"), "w+") if has_any else tempfile.TemporaryFile("w+") as file:
         file.write(json.dumps(value))
         file.seek(0)
         yield file
