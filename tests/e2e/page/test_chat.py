@@ -99,3 +99,12 @@ def test_enter_during_a_reply_sends_nothing_and_a_refusal_keeps_the_message(tab,
     expect(tab.error).to_contain_text("maximum context length is 8192")
     expect(tab.field("text")).to_have_value("Too soon")
     assert blocks(tab) == before
+
+
+def test_a_null_in_a_tool_is_none_in_python(tab, server):
+    tool = {"name": "temperature", "parameters": {"type": "object", "default": None}}
+    tab.open(server.url, "Chat").view.get_by_text("System message, tools").click()
+    tab.run("Is it warm?", tools=json.dumps(tool), max_tokens=2)
+    tab.view.get_by_text("This request as code").click()
+    tab.press("Python")
+    expect(tab.part("code")).to_contain_text('"default": None')

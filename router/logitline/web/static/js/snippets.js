@@ -26,6 +26,7 @@ const object = (body, write) => `{\n    ${entries(body, write).join(",\n    ")}\
 
 /** Python reads JSON's strings and numbers as they are. */
 function literal(value) {
+  if (value === null) return "None";
   if (typeof value === "boolean") return value ? "True" : "False";
   if (Array.isArray(value)) return `[${value.map(literal).join(", ")}]`;
   if (typeof value === "object") return `{${entries(value, literal).join(", ")}}`;
