@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from typing import Any
 
+from logitline.tools.files.records import BadRow
 from logitline.tools.score.backends import Meta
 from logitline.tools.score.rows import Scored, Span, perplexity
 from logitline.tools.score.windows import Passage, Window
@@ -35,6 +36,8 @@ class Sheet:
 
     def scored(self, shape: type[Scored]) -> Scored:
         logprobs, spans, before = self._columns["token_logprobs"], self._spans, 0
+        if not spans:
+            raise BadRow("each token to be scored begins a window, so it has no logprob: lower --stride")
         for span in spans:
             span.sum = math.fsum(logprobs[before : before + span.count])
             before += span.count
