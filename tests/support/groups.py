@@ -8,7 +8,7 @@ from logitline_worker.backends.group.leader import GroupBackend
 from logitline_worker.backends.group.link import framed
 from logitline_worker.backends.group.meeting import LOOPBACK, Address, await_ranks, join, listen_at
 from logitline_worker.backends.group.messages import Leave
-from logitline_worker.engine.follower import Follower
+from logitline_worker.engine.follower import FollowingRank
 
 
 def on_the_cpu(dtype="float32"):
@@ -23,7 +23,7 @@ def group(size, model, backend_of=None, own_model=None, lose=print):
     backends = [backend_of(rank) for rank in range(size)]
 
     def follow(rank):
-        follower = Follower(join(address, rank, size, lose, print), str(own_model or model), None, lose)
+        follower = FollowingRank(join(address, rank, size, lose, print), str(own_model or model), None, lose)
         follower.serve(rank, size, lambda quantized: backends[rank])
 
     threads = [threading.Thread(target=follow, args=(rank,), daemon=True) for rank in range(1, size)]

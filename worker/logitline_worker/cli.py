@@ -19,7 +19,7 @@ from logitline_protocol.options import (
     open_listener,
     watch_stdin,
 )
-from logitline_worker.backends.group.launch import Launch, Place
+from logitline_worker.backends.group.launch import Place, Processes
 from logitline_worker.engine.collector import settle_collector
 from logitline_worker.progress import report
 
@@ -98,7 +98,7 @@ def worker(
     with ExitStack() as group:
         with exit_on_setup_error(), blaming_memory_limits():
             place = Place.of(tensor_parallel, nodes, node_rank, rendezvous, rank)
-            own_device, launch = place.device(device), Launch(place)
+            own_device, processes = place.device(device), Processes(place)
             listener = None if place.rank else open_listener(listen, allow_unauthenticated, exit_with_stdin)
             if exit_with_stdin and place.rank:
                 watch_stdin()
@@ -106,13 +106,13 @@ def worker(
             specs = _processor_specs(processor or [])
             # The kernels have their own threads, and idle pools would only compete with them.
             os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
-            links = group.enter_context(launch.linked())
+            links = group.enter_context(processes.linked())
             own_threads = place.take_cores(threads or cores)
             gc.disable()  # The imports leave next to no garbage, and looking for it would take half a second.
             from logitline_worker.backends.devices import open_backend
             from logitline_worker.backends.group.leader import GroupBackend
             from logitline_worker.checkpoint.checkpoint import Checkpoint
-            from logitline_worker.engine.follower import Follower
+            from logitline_worker.engine.follower import FollowingRank
             from logitline_worker.engine.worker import Settings, Worker
             from logitline_worker.sampling.processors import load_processors
 
@@ -120,7 +120,8 @@ def worker(
             gc.enable()
             own_backend = partial(open_backend, own_device, dtype, own_threads, ranks_here=len(place.here))
             if listener is None:
-                Follower(links[0], model, revision, launch.lose).serve(place.rank, place.size, own_backend)
+                follower = FollowingRank(links[0], model, revision, processes.lose)
+                follower.serve(place.rank, place.size, own_backend)
                 return
             draft = Checkpoint(draft_model, report) if draft_model else None
             processors = load_processors(specs)
@@ -130,7 +131,7 @@ def worker(
             )
             checkpoint = Checkpoint(model, report, revision, tokenizer)
             backend = own_backend(checkpoint.is_quantized)
-            ranks = GroupBackend(backend, links, model, launch.lose) if links else None
+            ranks = GroupBackend(backend, links, model, processes.lose) if links else None
             engine = Worker(checkpoint, ranks or backend, settings)
         settle_collector()
         if ranks:

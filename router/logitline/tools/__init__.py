@@ -1,1 +1,1 @@
-"""Clients of a server: the work behind `logitline bench`, `verify` and `score`."""
+"""Clients of a server: the work behind `logitline bench`, `verify`, `score`, `compare` and `batch`."""

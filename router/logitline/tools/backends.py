@@ -64,8 +64,8 @@ def open_backend(
     api_key: str | None,
     model: str | None,
     config: Path | None,
-    *adapters: str | None,
+    *,
     silence: float | None = SILENCE_SECONDS,
 ) -> AbstractAsyncContextManager[Poster]:
     """An Engine if there is a model or a config, and otherwise the server. Nothing starts before entry."""
-    return start_engine(model, config, *adapters) if model or config else connect(url, api_key, silence)
+    return start_engine(model, config) if model or config else connect(url, api_key, silence)

@@ -17,16 +17,9 @@ _Setting = TypeVar("_Setting")
 
 # These matter only to training, or only beside an option that is refused.
 _HARMLESS = {
-    *(
-        "auto_mapping",
-        "ensure_weight_tying",
-        "eva_config",
-        "fan_in_fan_out",
-        "inference_mode",
-        "layers_pattern",
-    ),
-    *("lora_dropout", "megatron_core", "peft_version", "qalora_group_size", "revision", "runtime_config"),
-}
+    "auto_mapping", "ensure_weight_tying", "eva_config", "fan_in_fan_out", "inference_mode", "layers_pattern",
+    "lora_dropout", "megatron_core", "peft_version", "qalora_group_size", "revision", "runtime_config",
+}  # fmt: skip
 # The values that are implemented. An option that is not listed anywhere must be off.
 _ALLOWED: dict[str, tuple[object, ...]] = {
     "peft_type": ("LORA",),

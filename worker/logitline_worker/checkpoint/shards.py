@@ -111,9 +111,8 @@ def _pickled(path: Path) -> dict[str, Saved]:
             for name, tensor in state.items()
             if isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided and not tensor.is_meta
         }
-    except (
-        Exception
-    ) as error:  # unpickling raises what it likes, and torch's advice is to run the file's code
+    except Exception as error:
+        # Unpickling raises what it likes, and torch's advice is to run the file's code.
         raise LoadError(
             f"{path} is damaged, or holds more than plain tensors ({type(error).__name__}): "
             "save the model as safetensors"

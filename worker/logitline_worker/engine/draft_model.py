@@ -14,6 +14,7 @@ from logitline_worker.engine.runner import Runner, span_of
 from logitline_worker.graph.state import pages_for
 from logitline_worker.sampling.pick import Outcome, Pick
 from logitline_worker.scheduling.memory import Memory
+from logitline_worker.scheduling.pages import common_length
 from logitline_worker.scheduling.plan import Budget, Plan, Work
 from logitline_worker.scheduling.sequence import Sequence
 from logitline_worker.scheduling.shelf import Unit
@@ -76,8 +77,7 @@ class DraftModel:
         sequence = shadow.sequence
         new = ids[len(sequence.ids) :]
         sequence.ids += map(self._known, new)
-        pairs = zip(shadow.ahead, new, strict=False)
-        kept = next((place for place, (a, b) in enumerate(pairs) if a != b), min(len(shadow.ahead), len(new)))
+        kept = common_length(shadow.ahead, new)
         if kept and not self._memory.states:
             self._memory.advance(Work(sequence, sequence.computed, range(0), samples=False), kept)
         self._drop_guesses(shadow)

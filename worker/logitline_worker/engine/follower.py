@@ -19,7 +19,7 @@ from logitline_worker.models.registry import build, read_family
 from logitline_worker.progress import report
 
 
-class Follower:
+class FollowingRank:
     def __init__(self, link: Link, model: str, revision: str | None, lose: Lose) -> None:
         """`model` is this machine's name for the one that rank 0 starts with."""
         self._link, self._lose = link, lose

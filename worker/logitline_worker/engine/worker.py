@@ -55,10 +55,8 @@ class Worker:
     def __init__(self, checkpoint: Checkpoint, backend: Backend, settings: Settings) -> None:
         self._checkpoint, self._backend, self._settings = checkpoint, backend, settings
         cheap_rows = backend.cheap_rows if settings.speculation else 0
-        self._slots, step_tokens = (
-            settings.slots or backend.slots,
-            settings.step_tokens or backend.step_tokens,
-        )
+        self._slots = settings.slots or backend.slots
+        step_tokens = settings.step_tokens or backend.step_tokens
         budget = Budget(self._slots, step_tokens, cheap_rows, backend.attended, backend.share_beside_streams)
         draft = None
         if settings.draft_model:

@@ -121,9 +121,8 @@ class Experts(Op):
     down: Weight  # [experts, outputs, gates]
     up_bias: Weight | None = None
     down_bias: Weight | None = None
-    layers: tuple[
-        tuple[Layer, ...], ...
-    ] = ()  # as a Linear's: of each expert's up, and then of each one's down
+    # As a Linear's: of each expert's up, and then of each one's down.
+    layers: tuple[tuple[Layer, ...], ...] = ()
 
     @property
     def width(self) -> int:

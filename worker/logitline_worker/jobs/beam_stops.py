@@ -35,9 +35,8 @@ class _Automaton:
 
     def __init__(self, stops: Iterable[str]) -> None:
         self._ends_stop = [False]
-        self._moves: dict[int, dict[int, int]] = {
-            0: {}
-        }  # by state and byte, where they differ from state 0's
+        # By state and byte, where they differ from state 0's.
+        self._moves: dict[int, dict[int, int]] = {0: {}}
         # The length of its text, the stops that begin with it, and the state of its next shorter end.
         self._unbuilt: dict[int, tuple[int, list[bytes], int]] = {}
         self._first_moves: dict[int, int] = {}

@@ -55,11 +55,8 @@ class Beams(Job):
 
     def _live_lines(self) -> list[SlotLine]:
         slot, live = self.request.slot, self._search.live
-        index, parents, ids = (
-            live[0].length - 1,
-            [beam.parent_place for beam in live],
-            [beam.token for beam in live],
-        )
+        index = live[0].length - 1
+        parents, ids = [beam.parent_place for beam in live], [beam.token for beam in live]
         lines: list[SlotLine] = [Live(slot, index, parents, ids, [beam.cumulative for beam in live])]
         if self.request.params.logprobs is not None:
             lines += [Logprob(slot, place, beam.scores) for place, beam in enumerate(live)]

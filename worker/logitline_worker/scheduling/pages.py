@@ -53,7 +53,7 @@ class Claim(NamedTuple):
     inherited: int  # the first so many pages are held only through the next
 
 
-def _common_length(first: tuple[int, ...], second: tuple[int, ...]) -> int:
+def common_length(first: Sequence[int], second: Sequence[int]) -> int:
     pairs = enumerate(zip(first, second, strict=False))
     return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
 
@@ -150,7 +150,7 @@ class PagePool:
             return siblings[index], len(tokens)
         best, longest = None, 0
         for page in siblings[max(index - 1, 0) : index + 1]:
-            if (shared := _common_length(page.tokens, tokens)) > longest:
+            if (shared := common_length(page.tokens, tokens)) > longest:
                 best, longest = page, shared
         return best, longest
 

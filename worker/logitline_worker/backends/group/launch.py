@@ -67,7 +67,7 @@ class Place:
         return f"cuda:{gpus[number]}"
 
 
-class Launch:
+class Processes:
     """Whatever ends one rank ends all. A supervisor or the router then starts the group again."""
 
     def __init__(self, place: Place) -> None:

@@ -49,12 +49,8 @@ class GgufTensors(Tensors):
     ) -> None:
         """`idle` are the file's tensors that need not be taken."""
         super().__init__(source)
-        self._container, self._entries, self._restored, self._idle = (
-            container,
-            container.entries,
-            restored,
-            idle,
-        )
+        self._container, self._entries = container, container.entries
+        self._restored, self._idle = restored, idle
         self._names = gguf.get_tensor_name_map(_ARCHITECTURES[container.header.architecture], 1)
         self._rows_left: dict[str, int] = {}  # of each of the file's tensors of which any were taken
 

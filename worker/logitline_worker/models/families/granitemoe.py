@@ -27,11 +27,8 @@ class GraniteMoe(Granite, kw_only=True):
         return layer + block + _RENAMED.get(name, name)
 
     def mlp(self, x: Value, layer_weights: Tensors, number: int) -> Value:
-        weights, count, width = (
-            layer_weights / "block_sparse_moe",
-            self.num_local_experts,
-            self.intermediate_size,
-        )
+        weights = layer_weights / "block_sparse_moe"
+        count, width = self.num_local_experts, self.intermediate_size
         up = weights.take("input_linear.weight", count, 2 * width, x.width)
         down = weights.take("output_linear.weight", count, x.width, width)
         route = routed(blocks.linear(x, weights / "router", layer=count), self.num_experts_per_tok, number)

@@ -69,24 +69,15 @@ class Qwen35(Decoder, kw_only=True):
 
         projected = blocks.linear(x, weights, queries_first, q_proj=2 * wide, k_proj=narrow, v_proj=narrow)
         queries, gates, keys, values = projected.split(wide, wide, narrow, narrow)
-        queries, keys = (
-            self.norm(queries, weights / "q_norm", size),
-            self.norm(keys, weights / "k_norm", size),
-        )
+        queries = self.norm(queries, weights / "q_norm", size)
+        keys = self.norm(keys, weights / "k_norm", size)
         heads = self.attend(queries, keys, values, weights, number)
         return blocks.linear(heads * apply(Activate(gates, Activation("sigmoid"))), weights, o_proj=x.width)
 
     def _delta_net(self, x: Value, weights: Tensors) -> Value:
-        heads, key_size, value_size = (
-            self.linear_num_value_heads,
-            self.linear_key_head_dim,
-            self.linear_value_head_dim,
-        )
-        narrow, wide, taps = (
-            self.linear_num_key_heads * key_size,
-            heads * value_size,
-            self.linear_conv_kernel_dim,
-        )
+        heads, taps = self.linear_num_value_heads, self.linear_conv_kernel_dim
+        key_size, value_size = self.linear_key_head_dim, self.linear_value_head_dim
+        narrow, wide = self.linear_num_key_heads * key_size, heads * value_size
         mixed, gates = blocks.linears(x, weights, in_proj_qkv=2 * narrow + wide, in_proj_z=wide)
         # Apart, since a quantized file may keep these few rows as floats, which would widen the others.
         write, forget = blocks.linears(x, weights, in_proj_b=heads, in_proj_a=heads)
