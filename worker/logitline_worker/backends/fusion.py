@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
-from logitline_worker.backends.group.ops import Columns
+from logitline_worker.backends.group.ops import OwnColumns
 from logitline_worker.graph import ops
 from logitline_worker.graph.rotary import Rotary
 from logitline_worker.graph.values import Add, Graph, Node, Op, Value
@@ -33,7 +33,7 @@ class Matmul(ops.Linear):
 @dataclass(frozen=True)
 class Mixture(ops.Experts):
     site: int = -1  # that of its first matrix
-    gates: Columns | None = None  # where ranks divide `up`, and join its results before `down`
+    gates: OwnColumns | None = None  # where ranks divide `up`, and join its results before `down`
 
 
 class HeadChanges(NamedTuple):

@@ -16,7 +16,7 @@ from logitline.tools.score.options import Options
 from logitline.tools.score.rows import Row
 
 # In 1, a row's fields did not say how it is tokenized. Up to 2, TRL's forms were bad rows.
-FORMAT = 3
+FORMAT = WITH_WINDOWS = 3
 
 
 class Provenance(Struct, frozen=True, kw_only=True):

@@ -15,7 +15,7 @@ from logitline.tools.patience import Patience
 from logitline.tools.score.backends import About, Backend, Meta
 from logitline.tools.score.forms import Task, described, flag_for
 from logitline.tools.score.options import Options
-from logitline.tools.score.output import FORMAT, Output, Provenance
+from logitline.tools.score.output import WITH_WINDOWS, Output, Provenance
 from logitline.tools.score.rows import Failed, Result, Row, Scored, sides_of
 from logitline.tools.score.sheet import Columns, Sheet
 from logitline.tools.score.tokens import RowTokenizer, can_sanitize
@@ -85,7 +85,7 @@ class Scorer:
                     f"has other tokens for line {row.number} than the model's tokenizer now gives: "
                     "resume with what it was begun with"
                 )
-        if provenance.format < FORMAT:
+        if provenance.format < WITH_WINDOWS:
             self._tally.say("the output was begun by an older logitline, and goes on without TRL's rows")
         if is_able and not provenance.sanitize_control_tokens:
             self._tally.say("the output was begun with sanitize_control_tokens off, and goes on that way")
@@ -99,7 +99,9 @@ class Scorer:
             return Failed(str(error))
         except RequestError as error:
             if error.status in _ROW_AT_FAULT:
-                has_windows = error.code == CONTEXT_EXCEEDED and self._format == FORMAT and not self._window
+                has_windows = (
+                    error.code == CONTEXT_EXCEEDED and self._format >= WITH_WINDOWS and not self._window
+                )
                 return Failed(error.message + " --stride scores it in windows." * has_windows)
             if error.code == REPLICA_FAILURE:
                 return None
@@ -170,7 +172,7 @@ class Scorer:
 
     def _windows(self, passage: Passage) -> Iterator[Window]:
         # In one request, a row that is too long is refused at once and by its own length.
-        is_split = self._format == FORMAT and (self._window or len(passage.ids) <= self._context)
+        is_split = self._format >= WITH_WINDOWS and (self._window or len(passage.ids) <= self._context)
         most = max(_VALUES_AT_ONCE // (1 + self._options.top_k), 1) if is_split else len(passage.ids)
         return windows(passage, self._window, self._options.stride, most)
 

@@ -19,7 +19,7 @@ from logitline_worker.backends.cpu.simd import LANES
 from logitline_worker.backends.cpu.team import TASK_FIELDS, Team
 from logitline_worker.backends.cpu.tile import PANEL
 from logitline_worker.backends.cpu.weights import Panels, store_weights
-from logitline_worker.backends.group.ops import Columns
+from logitline_worker.backends.group.ops import OwnColumns
 from logitline_worker.backends.interface import Span
 from logitline_worker.graph.values import Value
 from logitline_worker.graph.weight import Weight
@@ -120,7 +120,7 @@ class Program:
     def add_pause(self, work: Callable[[Sequence[Span]], None]) -> None:
         self._pauses.append(((len(self.tasks), len(self._adapted_tasks)), work))
 
-    def add_columns(self, columns: Columns, own: Tensor, out: Tensor) -> None:
+    def add_columns(self, columns: OwnColumns, own: Tensor, out: Tensor) -> None:
         """A pause in which the ranks join theirs. The buffers may have several rows for each of a run's."""
         counts, each = self.rows.record["count"], len(own) // self.capacity
         self.add_pause(lambda spans: columns.join(own[: counts[0] * each], out[: counts[0] * each]))

@@ -1,4 +1,4 @@
-"""Top-k, top-p, min-p and the draw, by the rules in `kernels.picks`. Nothing is sorted."""
+"""Top-k, top-p, min-p and the draw, by the rules in `backends.picks`. Nothing is sorted."""
 
 import math
 

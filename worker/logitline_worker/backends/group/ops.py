@@ -20,7 +20,7 @@ class Peers(Protocol):
         """Each rank's [rows, its width]. With `for_first`, ranks other than 0 may get none."""
 
 
-class Columns(NamedTuple):
+class OwnColumns(NamedTuple):
     """Each rank has some columns of all rows."""
 
     peers: Peers
@@ -49,8 +49,8 @@ class Tokens(NamedTuple):
 @dataclass(frozen=True)
 class Gather(Op):
     x: Value
-    parts: Columns | Tokens
+    parts: OwnColumns | Tokens
 
     @property
     def width(self) -> int:
-        return sum(self.parts.widths) if isinstance(self.parts, Columns) else self.x.width
+        return sum(self.parts.widths) if isinstance(self.parts, OwnColumns) else self.x.width

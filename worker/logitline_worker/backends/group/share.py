@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from logitline_protocol.engine import LoadError
 from logitline_worker.backends.fusion import FusedGraph, Lookup, Matmul, Mixture, fuse
 from logitline_worker.backends.group.division import Owners, by_panels, divide, wants_of
-from logitline_worker.backends.group.ops import Columns, Gather, Peers, Tokens
+from logitline_worker.backends.group.ops import Gather, OwnColumns, Peers, Tokens
 from logitline_worker.graph import ops
 from logitline_worker.graph.adapters import Delta
 from logitline_worker.graph.values import Graph, Op, Value
@@ -113,8 +113,8 @@ class Share:
     def _own(self, owners: Owners) -> Numbers:
         return np.flatnonzero(owners == self._peers.rank)
 
-    def _columns(self, owners: Owners, for_first: bool = False) -> Columns:
-        return Columns(self._peers, tuple(np.bincount(owners).tolist()), for_first)
+    def _columns(self, owners: Owners, for_first: bool = False) -> OwnColumns:
+        return OwnColumns(self._peers, tuple(np.bincount(owners).tolist()), for_first)
 
     def _pick(self, weight: Weight, rows: Numbers) -> Weight:
         """Ops that had one Weight still do."""

@@ -6,14 +6,14 @@ import torch
 
 from logitline_worker.backends.cpu.kernel import Kernel
 from logitline_worker.backends.cpu.program import Program
-from logitline_worker.backends.group.ops import Columns, Gather
+from logitline_worker.backends.group.ops import Gather, OwnColumns
 from logitline_worker.backends.interface import Span
 from logitline_worker.graph.values import Value
 
 
 def _record(program: Program, op: Gather, out: Value) -> None:
     parts, own, whole = op.parts, program[op.x], program[out]
-    if isinstance(parts, Columns):
+    if isinstance(parts, OwnColumns):
         program.add_columns(parts, own, whole)
         return
 
