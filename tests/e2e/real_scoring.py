@@ -75,13 +75,14 @@ def test_kl_is_a_close_lower_bound_of_the_dense_one_in_float64(tmp_path, change)
     dense = (before.exp() * (before - after)).sum(-1)
     own = range(len(dense)), [token for ids in rows for token in ids[1:]]
 
-    for k, least in (256, 0.85), (1024, 0.93):
+    for k in 256, 1024:
         output = tmp_path / f"{k}.jsonl"
         report = report_of("compare", DEFAULT_MODEL, other, source, "--top-k", k, "--output", output)
         found = torch.tensor([kl for line in output.open() for kl in json.loads(line)["compared"]["kl"]])
         share = report["kl"]["mean"] / dense.mean().item()
         print(f"\n{change}, top {k}, {len(dense)} tokens: {share:.3f} of {dense.mean():.4f}")
-        assert least < share < 1 and (found <= dense * 1.01 + 1e-5).all()
+        assert 1 - 2.5 * report["kl"]["tail"] < share < 1
+        assert (found <= dense * 1.01 + 1e-5).all()
         assert report["perplexity_change"] == pytest.approx(
             (before - after)[own].mean().expm1().item(), abs=1e-3
         )

@@ -49,6 +49,7 @@ Delimiter = Annotated[
         callback=_one_character, help="What separates the cells of a CSV file.", show_default="a comma"
     ),
 ]
+NoQuotes = Annotated[bool, typer.Option("--no-quotes", help="Quotation marks in a CSV file are text.")]
 SkipRows = Annotated[int, typer.Option(min=0, help="Rows above the header of a CSV file.")]
 
 # For those that score it.

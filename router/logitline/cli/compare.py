@@ -35,6 +35,7 @@ def compare(
     input_format: shared.InputFormat = None,
     delimiter: shared.Delimiter = None,
     skip_rows: shared.SkipRows = 0,
+    no_quotes: shared.NoQuotes = False,
     concurrency: shared.Concurrency = 8,
     retry_seconds: shared.RetrySeconds = 120,
     api_key: shared.ApiKey = None,
@@ -51,7 +52,9 @@ def compare(
         options = Options(
             field=field, top_k=top_k, columns=read_columns(columns), turns=turns, stride=stride, window=window
         )
-        layout = Layout(format=input_format, delimiter=delimiter, skip_rows=skip_rows)
+        layout = Layout(
+            format=input_format, delimiter=delimiter, skip_rows=skip_rows, has_quotes=not no_quotes
+        )
         run = Run(
             sources=source, layout=layout, options=options, concurrency=concurrency, patience=retry_seconds
         )

@@ -15,6 +15,7 @@ from logitline.cli.client_options import (
     Delimiter,
     Field,
     InputFormat,
+    NoQuotes,
     OwnConfig,
     OwnModel,
     RetrySeconds,
@@ -58,6 +59,7 @@ def score(
     input_format: InputFormat = None,
     delimiter: Delimiter = None,
     skip_rows: SkipRows = 0,
+    no_quotes: NoQuotes = False,
     as_json: Annotated[bool, Option("--json", help="Also print the summary as JSON, on stdout.")] = False,
 ) -> None:
     """Write per-token logprobs, their sum and the perplexity for each row. Exits with 1 if a row is bad."""
@@ -79,7 +81,9 @@ def score(
             stride=stride,
             window=window,
         )
-        layout = Layout(format=input_format, delimiter=delimiter, skip_rows=skip_rows)
+        layout = Layout(
+            format=input_format, delimiter=delimiter, skip_rows=skip_rows, has_quotes=not no_quotes
+        )
         run = Run(
             sources=source, layout=layout, options=options, concurrency=concurrency, patience=retry_seconds
         )

@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 
-from logitline.tools.compare.divergence import divergence
+from logitline.tools.compare.divergence import Known, divergence
 from logitline.tools.compare.models import Cores
 from logitline.tools.compare.statistics import Histogram, Mean
 from logitline_protocol.fake import FakeModel
@@ -19,6 +19,11 @@ VOCAB = 40
 
 def dense_kl(base, other):
     return float(np.sum(np.exp(base) * (base - other)))
+
+
+def top(logprobs, k):
+    known = {int(token): float(np.float32(logprobs[token])) for token in np.argsort(-logprobs)[:k]}
+    return Known(known, min(known.values()))
 
 
 def log_softmax(logits):
@@ -48,14 +53,26 @@ def test_kl_rises_to_the_dense_value_as_more_tokens_are_known():
     logits = generator.normal(0, 3, 2000)
     base, other = log_softmax(logits), log_softmax(logits + generator.normal(0, 0.3, 2000))
 
-    def top(logprobs, k):
-        return {int(token): float(np.float32(logprobs[token])) for token in np.argsort(-logprobs)[:k]}
-
     found = [divergence(top(base, k), top(other, k)) for k in (4, 40, 400, 2000)]
     kls, tails = zip(*found, strict=True)
     assert kls == tuple(sorted(kls)) and kls[0] < 0.9 * kls[-1]
     assert kls[-1] == pytest.approx(dense_kl(base, other), rel=1e-5)
     assert tails[0] > 0.1 and tails[-1] < 1e-6
+
+
+def test_kl_never_exceeds_the_dense_value_and_sees_a_token_that_left_the_top():
+    generator = np.random.default_rng(1)
+    for _ in range(300):
+        logits = generator.normal(0, generator.uniform(0.1, 4), 30)
+        base, other = (
+            log_softmax(logits),
+            log_softmax(logits + generator.normal(0, generator.uniform(0, 3), 30)),
+        )
+        k = generator.integers(16, 30)
+        assert divergence(top(base, k), top(other, k))[0] <= dense_kl(base, other) * 1.001 + 1e-6
+    logits = -np.arange(100) / 100
+    base, other = log_softmax(np.append(logits, 9)), log_softmax(np.append(logits, -1))
+    assert divergence(top(base, 10), top(other, 10))[0] > 0.6 * dense_kl(base, other)
 
 
 def test_the_standard_error_is_the_spread_of_means_when_a_rows_tokens_move_together():

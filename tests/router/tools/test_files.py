@@ -99,6 +99,11 @@ def test_a_spreadsheets_export_gives_the_clean_rows_or_names_the_cause(tmp_path,
             records(path)
 
 
+def test_quotation_marks_can_be_text(tmp_path):
+    [record] = records(saved(tmp_path / "in.tsv", 'text\n"Hi," he said\n'), has_quotes=False)
+    assert record.value() == {"text": '"Hi," he said'}
+
+
 def test_an_uneven_row_of_a_table_keeps_its_place_and_number(tmp_path):
     found = records(saved(tmp_path / "in.csv", 'id,text\n0\n1,"a\nb"\n\n2,b,c\n3,d\n4\n'))
     assert [(record.number, bool(record.fault)) for record in found] == [
@@ -117,6 +122,8 @@ def test_an_uneven_row_of_a_table_keeps_its_place_and_number(tmp_path):
         ("in.csv", CSV.encode("cp1252"), "in.csv:2 is not UTF-8"),
         ("in.csv", CSV.encode("utf-16"), "not UTF-8"),
         ("in.csv", "text,text\na,b\n", "two columns"),
+        ("in.csv", 'text\n"a\nb"\n"open\nc\n', "in.csv:3 has a quotation mark"),
+        ("in.tsv", 'text\n"Hi," he said\n', "--no-quotes"),
         ("in.parquet", CSV, "cannot be read as parquet"),
         ("in.jsonl.gz", packed(JSONL.encode() * 99, "gzip")[:-30], "Truncated"),
         ("in.jsonl.xz", lzma.compress(JSONL.encode())[:-30], "ended before"),

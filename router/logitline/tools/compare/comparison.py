@@ -7,7 +7,7 @@ from itertools import count
 from typing import Any
 
 from logitline.errors import StartupError
-from logitline.tools.compare.divergence import divergence
+from logitline.tools.compare.divergence import Known, divergence
 from logitline.tools.compare.report import Divergence, Model, Moved, Report
 from logitline.tools.compare.statistics import BLOCK, Histogram, Mean
 from logitline.tools.score.backends import About, Backend, Meta
@@ -133,10 +133,11 @@ class Comparison:
         )
 
 
-def _known(reply: Meta) -> Iterator[dict[int, float]]:
+def _known(reply: Meta) -> Iterator[Known]:
     """At each position, the logprobs of the top k and of the text's own token."""
     for own, top in zip(reply.input_token_logprobs, reply.input_top_logprobs, strict=True):
-        yield {token: logprob for logprob, token, _ in (*(top or ()), own) if logprob is not None}
+        if top:
+            yield Known({token: value for value, token, _ in (*top, own) if value is not None}, top[-1][0])
 
 
 def _other_tokenizer(sign: str) -> StartupError:

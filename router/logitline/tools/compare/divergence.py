@@ -2,21 +2,37 @@
 
 import math
 from collections.abc import Mapping
+from typing import NamedTuple
 
 # A tail is 1 minus a sum of float32 values, so below this it is only their rounding.
 _LEAST_TAIL = 1e-6
 
 
-def divergence(base: Mapping[int, float], other: Mapping[int, float]) -> tuple[float, float]:
-    """KL(base || other) in nats from logprobs by id, and the base's probability in the tail.
+class Known(NamedTuple):
+    logprobs: Mapping[int, float]  # by id
+    ceiling: float  # no other token has a higher one
 
-    The tokens that both have count one by one, and all the rest, the tail, as one more. Merging outcomes
-    never raises a divergence, so this is a lower bound.
+
+def divergence(base: Known, other: Known) -> tuple[float, float]:
+    """A lower bound of KL(base || other) in nats, and the base's probability in the tail.
+
+    The tokens that both know count one by one, and all the rest, the tail, as one more. That takes the two
+    models to share out their tails alike. A token that only one knows proves where they do not, because the
+    other keeps it under its ceiling, and the least that this can cost is added.
     """
-    pairs = [(logprob, other[token]) for token, logprob in base.items() if token in other]
+    ours, theirs = base.logprobs, other.logprobs
+    pairs = [(p, theirs[token]) for token, p in ours.items() if token in theirs]
     tails = [1 - math.fsum(map(math.exp, side)) for side in zip(*pairs, strict=True)]
     base_tail, other_tail = (math.log(max(tail, _LEAST_TAIL)) for tail in tails)
     pairs.append((base_tail, other_tail))
-    # The differences q - p add up to 0. With them no term is negative, so rounding cannot add up.
+    shift = base_tail - other_tail  # makes the other's tail as large as the base's
+    cap = other.ceiling + shift
+    pairs += [(p, cap) for token, p in ours.items() if p > cap and token not in theirs]
+    pairs += [
+        (base.ceiling, q + shift)
+        for token, q in theirs.items()
+        if q + shift > base.ceiling and token not in ours
+    ]
+    # Over a whole distribution, q - p adds up to 0. With it no term is negative, so rounding cannot add up.
     terms = (math.exp(p) * (p - q - 1) + math.exp(q) for p, q in pairs)
     return max(math.fsum(terms), 0.0), max(tails[0], 0.0)

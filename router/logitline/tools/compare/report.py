@@ -22,7 +22,9 @@ class Divergence(Struct, kw_only=True):
     max: float
     top_k: int
     tail: float  # the base's mean probability in it
-    tail_rule: str = "tokens that are not in both top k count as one, which makes KL a lower bound"
+    tail_rule: str = (
+        "a lower bound: the tokens that are not in both top k are taken to agree as far as they can"
+    )
 
 
 class Moved(Struct, kw_only=True):
@@ -71,10 +73,9 @@ def show(report: Report) -> None:
             ["Top-1 agreement", f"{math.floor(report.top1_agreement * 1e4) / 100:.2f}%"],  # 100 means all
         ],
     )
-    print(
-        f"± is a standard error, over {report.errors_over}. KL is in nats, and a lower bound: the tokens that"
-    )
-    print(f"are not in both top {kl.top_k} count as one. They hold {kl.tail:.1%} of the base's probability.")
+    print(f"± is a standard error, over {report.errors_over}. KL is in nats, and a lower bound: the tokens")
+    print(f"that are not in both top {kl.top_k}, which hold {kl.tail:.1%} of the base's probability,")
+    print("are taken to agree as far as they can.")
     if report.moved:
         has_shards = len({moved.file for moved in report.moved}) > 1
         print_table(

@@ -21,6 +21,7 @@ class Layout(Struct, frozen=True, kw_only=True):
     format: Format | None = None  # by default, what each file's name says
     delimiter: str | None = None
     skip_rows: int = 0  # above a table's header
+    has_quotes: bool = True  # or else a quotation mark in a table is text
 
     def format_of(self, path: Path) -> Format:
         named = [_SUFFIXES[suffix] for suffix in map(str.lower, path.suffixes[-2:]) if suffix in _SUFFIXES]

@@ -78,7 +78,7 @@ def _of_one(path: Path, layout: Layout, lacks: Callable[[list[str]], str | None]
                 yield from tables.read_parquet(table, name, lacks)
             else:
                 delimiter = layout.delimiter or ("\t" if kind is Format.TSV else ",")
-                yield from tables.read_csv(table, name, delimiter, layout.skip_rows, lacks)
+                yield from tables.read_csv(table, name, delimiter, layout, lacks)
 
 
 def _unpacked(raw: BinaryIO, path: Path) -> BinaryIO:

@@ -1,5 +1,6 @@
 """CSV and Parquet, read by Arrow. Each row becomes a line of JSON."""
 
+import csv as strict_csv
 import json
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -10,6 +11,7 @@ import pyarrow as pa
 from pyarrow import csv, parquet
 
 from logitline.errors import StartupError
+from logitline.tools.files.layout import Layout
 from logitline.tools.files.records import Record
 
 Lacks = Callable[[list[str]], str | None]
@@ -18,7 +20,7 @@ _CSV_BLOCK = 2**22  # no row may be longer
 _PARQUET_ROWS = 64
 
 
-def read_csv(path: str, name: str, delimiter: str, skip_rows: int, lacks: Lacks) -> Iterator[Record]:
+def read_csv(path: str, name: str, delimiter: str, layout: Layout, lacks: Lacks) -> Iterator[Record]:
     """Every cell stays text. Rows have the numbers that a spreadsheet shows."""
     uneven: deque[csv.InvalidRow] = deque()
 
@@ -32,9 +34,10 @@ def read_csv(path: str, name: str, delimiter: str, skip_rows: int, lacks: Lacks)
         file.seek(0)  # on macOS, all who open /dev/fd/N share one position
         reader = csv.open_csv(
             file,
-            csv.ReadOptions(use_threads=False, block_size=_CSV_BLOCK, skip_rows=skip_rows),
+            csv.ReadOptions(use_threads=False, block_size=_CSV_BLOCK, skip_rows=layout.skip_rows),
             csv.ParseOptions(
                 delimiter=delimiter,
+                quote_char=layout.has_quotes and '"',
                 newlines_in_values=True,
                 ignore_empty_lines=False,
                 invalid_row_handler=set_aside,
@@ -43,7 +46,9 @@ def read_csv(path: str, name: str, delimiter: str, skip_rows: int, lacks: Lacks)
         )
         columns = reader.schema.names
         _check_columns(name, columns, lacks, _advice_on_header(columns, delimiter))
-        number, read = skip_rows + 2, 0
+        if layout.has_quotes:
+            _require_sound_quotes(path, name, delimiter)
+        number, read = layout.skip_rows + 2, 0
 
         def uneven_rows() -> Iterator[Record]:
             nonlocal number
@@ -76,6 +81,21 @@ def _require_utf8(path: str, name: str) -> None:
                 line.decode()
             except UnicodeDecodeError:
                 raise StartupError(f"{name}:{number} is not UTF-8: save the file as CSV UTF-8") from None
+
+
+def _require_sound_quotes(path: str, name: str, delimiter: str) -> None:
+    """Arrow would drop the marks of `"Hi," he said`, and read all that follows an open one as one cell."""
+    strict_csv.field_size_limit(_CSV_BLOCK)
+    sound = 0
+    with open(path, encoding="utf-8-sig", newline="") as file:
+        try:
+            for _ in strict_csv.reader(file, delimiter=delimiter, strict=True):
+                sound += 1
+        except strict_csv.Error as error:
+            raise StartupError(
+                f"{name}:{sound + 1} has a quotation mark that does not enclose its cell ({error}): "
+                "mend it, or give --no-quotes if such marks are part of the text"
+            ) from None
 
 
 def _advice_on_header(columns: list[str], delimiter: str) -> str:
