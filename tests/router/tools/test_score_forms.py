@@ -115,6 +115,8 @@ def test_a_tables_cells_hold_any_form(job, tmp_path):
     job.fresh(table, "--delimiter", ";")
     assert job.code == 0 and job.results() == expected
     job.assert_refused("semicolons")
+    job.source.write_text("id, Text\n1, a b\n")
+    job.assert_refused("--column 'text= Text'")
 
 
 def test_shards_and_standard_input_give_the_bytes_of_one_file(job, logitline, tmp_path):

@@ -102,7 +102,7 @@ def _advice_on_header(columns: list[str], delimiter: str) -> str:
     for other, word in (";", "semicolons"), ("\t", "tabs"), (",", "commas"), ("|", "bars"):
         if other != delimiter and any(other in column for column in columns):
             return f" If {word} separate its cells, give --delimiter {other!r}." + _advice_on_header([], "")
-    return " If a title or an empty row stands above the header, give --skip-rows."
+    return " If a title or any other row stands above the header, give --skip-rows."
 
 
 def read_parquet(path: str, name: str, lacks: Lacks) -> Iterator[Record]:

@@ -111,7 +111,11 @@ class Forms:
     def lacks(self, names: list[str]) -> str | None:
         """What keeps every row of a table with these columns from being scored."""
         fields = self.fields(dict.fromkeys(names, "a value"))
-        return self._unmapped(fields) or (None if self.fitting(fields) else self.needs)
+        if (unmapped := self._unmapped(fields)) or self.fitting(fields):
+            return unmapped
+        spelled = {name.strip().lower(): name for name in names}
+        near = [f"--column '{key}={name}'" for key, name in spelled.items() if key != name and key in FIELDS]
+        return f"case and spaces count in a name: give {' '.join(near)}" if near else self.needs
 
     def fitting(self, fields: dict[str, Any]) -> list[type[Task]]:
         """Where there is a choice: forms with a mapped column, and then those that have no empty cell."""
