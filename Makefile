@@ -69,7 +69,7 @@ test-page: .venv/installed-dev
 	$(BIN)/pytest tests/e2e/page/test_*.py tests/e2e/page/changes.py $(ARGS)
 
 test-models: .venv/installed-dev
-	$(BIN)/pytest tests/e2e/real_weights.py tests/e2e/real_gguf.py tests/worker/models/real_adapters.py tests/worker/backends/instruction_sets.py \
+	$(BIN)/pytest tests/e2e/real_weights.py tests/e2e/real_gguf.py tests/e2e/real_scoring.py tests/worker/models/real_adapters.py tests/worker/backends/instruction_sets.py \
 		tests/worker/backends/cuda/families.py tests/worker/backends/cuda/architectures.py --capture no $(ARGS)
 
 test-groups: .venv/installed-dev
