@@ -1,1 +1,1 @@
-"""Score one input under two models, and say what changed. docs/comparing.md describes the figures."""
+"""Score one input under two models, and say what changed. docs/compare.md describes the figures."""
