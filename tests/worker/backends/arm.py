@@ -41,7 +41,7 @@ def digests(model, dtype):
 
 @pytest.mark.parametrize("name", RECORDED)
 def test_it_gives_the_recorded_bits(on_arm, name):
-    done = on_arm("pytest", "-q", RECORDED[name])
+    done = on_arm("pytest", "-q", "--noconftest", RECORDED[name])
     assert done.returncode == 0 and "1 passed" in done.stdout, done.stdout + done.stderr
 
 

@@ -47,6 +47,9 @@ class Columns:
 
     def carries(self) -> Numbers:
         """The numbers of each span's Carry in turn."""
+        first, count = self._carries[0], len(self._carries)
+        if self._carries.count(first) == count:  # as in a model without recurrences
+            return _numbers(first)[None].repeat(count, 0).ravel()
         return _numbers(chain.from_iterable(self._carries))
 
 

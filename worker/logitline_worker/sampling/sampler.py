@@ -65,13 +65,14 @@ class Sampler:
 
     def picks(self, ids: list[int], draft: list[int]) -> list[Pick]:
         """One for the token after `ids`, which only ever grow, and one after each viable drafted token."""
-        self._catch_up(ids)
-        if not draft and self._hashed >= self._uniform_from:
+        if not draft and len(ids) == self._hashed + 1 >= self._uniform_from:
+            self._hash.update(_ID.pack(ids[-1]))
+            self._hashed += 1
             params, key = self._params, int.from_bytes(self._hash.digest(), "little")
             edits = self._standing_edits if params.bias else None
             draw = Draw(params, key, edits, self._allowed, None, self._bias)
             return [Pick(draw, self._report, params.temperature)]
-        running, output = self._hash.copy(), ids[len(self._prompt) :]
+        running, output = self._hash_of(ids), ids[len(self._prompt) :]
         first, *later = self.grammar.masks() if self.grammar else [None] * (len(draft) + 1)
         draws = [self._draw(output, running.digest(), first)]
         # A processor would be shown ids that never come about.
@@ -86,15 +87,15 @@ class Sampler:
 
     def guess(self, ids: list[int], draft: list[int]) -> Pick:
         """For a draft model's logits: the draw after `draft`, with its noise and all but the grammar."""
-        self._catch_up(ids)
-        running = self._hash.copy()
+        running = self._hash_of(ids)
         running.update(_packed(draft))
         draw = self._draw(ids[len(self._prompt) :] + draft, running.digest(), None)
         return Pick(draw, _CONFIDENCE, self._params.temperature)
 
-    def _catch_up(self, ids: list[int]) -> None:
-        hashed, self._hashed = self._hashed, len(ids)
-        self._hash.update(_ID.pack(ids[-1]) if self._hashed == hashed + 1 else _packed(ids[hashed:]))
+    def _hash_of(self, ids: list[int]) -> hashlib.blake2b:
+        self._hash.update(_packed(ids[self._hashed :]))
+        self._hashed = len(ids)
+        return self._hash.copy()
 
     def _draw(self, output: list[int], digest: bytes, mask: Mask | None) -> Draw:
         too_early = len(output) < self._params.min_tokens
