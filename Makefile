@@ -53,7 +53,7 @@ $(TRAINERS)/installed: tests/clients/trainers/requirements.txt constraints.txt
 .venv-arm/installed: | .venv/installed
 	micromamba create --yes --prefix "$(ARM)" --platform linux-aarch64 --channel conda-forge --no-pyc python=3.11 libstdcxx libgomp
 	$(ARM_PIP) --no-deps torch==2.9.1
-	$(ARM_PIP) gguf llguidance msgspec numba pytest pyzmq regex safetensors sympy 'tokenizers<1'
+	$(ARM_PIP) gguf llguidance msgspec numba psutil pytest pyzmq regex safetensors sympy 'tokenizers<1'
 	printf '#!/bin/sh\nexec qemu-aarch64-static -cpu neoverse-n1 -L /usr/aarch64-linux-gnu -0 "$$0" "$${0%%/*}/python3.11" "$$@"\n' > "$(ARM)/bin/emulated"
 	chmod +x "$(ARM)/bin/emulated"
 	touch $@

@@ -9,7 +9,7 @@ from importlib import metadata
 
 NEEDED = (
     *("torch", "triton", "numpy", "numba", "transformers", "tokenizers", "safetensors", "huggingface_hub"),
-    *("typer", "pytest", "msgspec", "llguidance", "pyzmq", "gguf"),
+    *("typer", "psutil", "pytest", "msgspec", "llguidance", "pyzmq", "gguf"),
 )
 
 
